@@ -1,0 +1,56 @@
+"""The exceptions, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+
+class Error(Exception):
+    """Base of every exception that torchpipes raises on purpose."""
+
+
+class ShapeError(Error, ValueError):
+    """A tensor's shape, dtype or memory layout does not fit an op."""
+
+
+class ParamError(Error, ValueError):
+    """A parameter is unknown, missing or has an invalid value."""
+
+
+class GraphError(Error, ValueError):
+    """Ops are named or connected in a way that cannot run."""
+
+
+class DataError(Error, ValueError):
+    """A table cannot be used as it is."""
+
+
+class TrainingError(Error, RuntimeError):
+    """Training failed, or its result was asked for before it ran."""
+
+
+class LoadError(Error, ValueError):
+    """A stored file cannot be read."""
+
+
+class RegistryError(Error, KeyError):
+    """A registry key is unknown or taken."""
+
+    __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+def listing(items: Iterable[object], limit: int = 10) -> str:
+    """The first `limit` items, quoted and separated by commas."""
+    shown = [repr(item) for item in islice(items, limit + 1)]
+    return ", ".join([*shown[:limit], "..."] if len(shown) > limit else shown) or "none"
+
+
+def suggestion(name: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the choices nearest to a mistyped name, or else lists them."""
+    by_spelling = {choice.strip().casefold(): choice for choice in choices}
+    typed = str(name).strip().casefold()
+    near = [spelling for spelling in by_spelling if spelling.endswith(f".{typed}")][:3]
+    near = near or difflib.get_close_matches(typed, by_spelling)
+    if near:
+        return f"Did you mean {' or '.join(repr(by_spelling[spelling]) for spelling in near)}?"
+    return f"Available: {listing(by_spelling.values(), 20)}."

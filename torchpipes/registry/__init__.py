@@ -1,0 +1,1 @@
+"""Keyed dictionaries and the look-ups on them. Knows nothing of what they hold."""

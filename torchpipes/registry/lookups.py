@@ -1,0 +1,121 @@
+"""The registries, and the short functions that fetch from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torchpipes.errors import RegistryError
+from torchpipes.registry.dictionary import Registry
+
+if TYPE_CHECKING:
+    from torchpipes.data.measures import Measure
+    from torchpipes.data.splits import Resampling
+    from torchpipes.data.task import Task
+    from torchpipes.graph.graph import Graph
+    from torchpipes.graph.pipeop import PipeOp
+    from torchpipes.learners.learner import Learner
+    from torchpipes.params import Configurable
+    from torchpipes.training.callback import TorchCallback
+    from torchpipes.training.losses import TorchLoss
+    from torchpipes.training.optimizers import TorchOptimizer
+
+T = TypeVar("T", bound="Configurable")
+
+mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog")
+mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.presets")
+mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples")
+mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures")
+mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits")
+mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses")
+mlr3torch_optimizers: Registry[TorchOptimizer] = Registry("optimizers", "torchpipes.training.optimizers")
+mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks")
+
+
+def po(key: str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:
+    """A new op, or a copy of one: `po("scale", robust=True)`. `mlr_pipeops.table()` lists the keys.
+
+    Arguments are the op's constructor arguments and parameters, and `id=`. A numeric suffix goes
+    into the id: `po("nop_2")` is a `nop` named `nop_2`.
+    """
+    return _fetch(mlr_pipeops, key, args, kwargs)
+
+
+def nn(key: str, /, *args: Any, **kwargs: Any) -> PipeOp:
+    """A new layer: `nn("linear", out_features=8)` is the op `nn_linear` with the id `linear`."""
+    if not isinstance(key, str):
+        raise RegistryError(f"nn() takes a key such as 'linear', got {key!r}.")
+    return _fetch(mlr_pipeops, key, args, kwargs, prefix="nn_")
+
+
+def ppl(key: str, /, *args: Any, **kwargs: Any) -> Graph:
+    """A prebuilt graph: `ppl("branch", {"a": ..., "b": ...})`. `mlr_graphs.table()` lists the keys."""
+    return mlr_graphs.get(key, *args, **kwargs)
+
+
+def lrn(key: str | Learner, /, *args: Any, **kwargs: Any) -> Learner:
+    """A new learner: `lrn("classif.mlp", epochs=20)`. `mlr_learners.table()` lists the keys."""
+    return _fetch(mlr_learners, key, args, kwargs)
+
+
+def tsk(key: str, /, **kwargs: Any) -> Task:
+    """An example task: `tsk("iris")`. `mlr_tasks.table()` lists the keys."""
+    return mlr_tasks.get(key, **kwargs)
+
+
+def msr(key: str | Measure, /, **kwargs: Any) -> Measure:
+    """A measure: `msr("classif.acc")`. `mlr_measures.table()` lists the keys."""
+    return _fetch(mlr_measures, key, (), kwargs)
+
+
+def rsmp(key: str | Resampling, /, **kwargs: Any) -> Resampling:
+    """A way to split a task: `rsmp("cv", folds=5)`. `mlr_resamplings.table()` lists the keys."""
+    return _fetch(mlr_resamplings, key, (), kwargs)
+
+
+def t_loss(key: str | TorchLoss, /, **kwargs: Any) -> TorchLoss:
+    """A loss: `t_loss("cross_entropy")`. `mlr3torch_losses.table()` lists the keys."""
+    return _fetch(mlr3torch_losses, key, (), kwargs)
+
+
+def t_opt(key: str | TorchOptimizer, /, **kwargs: Any) -> TorchOptimizer:
+    """An optimizer: `t_opt("adam", lr=0.01)`. `mlr3torch_optimizers.table()` lists the keys."""
+    return _fetch(mlr3torch_optimizers, key, (), kwargs)
+
+
+def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
+    """A callback: `t_clbk("progress")`. `mlr3torch_callbacks.table()` lists the keys."""
+    return _fetch(mlr3torch_callbacks, key, (), kwargs)
+
+
+def _fetch(registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = "") -> T:
+    if not isinstance(key, str):
+        if args or isinstance(key, type) or not hasattr(key, "clone"):
+            raise RegistryError(f"Expected a key of the {registry.name}, or one to copy, got {key!r}.")
+        return key.clone(**kwargs)
+    if prefix + key not in registry and (numbered := re.fullmatch(r"(.+)_\d+", key)):
+        return registry.get(prefix + numbered[1], *args, **{"id": key, **kwargs})
+    made = registry.get(prefix + key, *args, **kwargs)
+    if prefix:
+        made.suggest_id(key)
+    return made
+
+
+def _plural(lookup: Callable[..., T]) -> Callable[..., list[T]]:
+    def fetch_all(keys: Iterable[str] | Mapping[str, str], /, **kwargs: Any) -> list[T]:
+        """One object for each key, all with the same arguments. A dict's keys become the ids."""
+        if isinstance(keys, Mapping):
+            return [lookup(key, id=id, **kwargs) for id, key in keys.items()]
+        return [lookup(key, **kwargs) for key in ([keys] if isinstance(keys, str) else keys)]
+
+    return fetch_all
+
+
+pos = _plural(po)
+lrns = _plural(lrn)
+msrs = _plural(msr)
+t_losses = _plural(t_loss)
+t_opts = _plural(t_opt)
+t_clbks = _plural(t_clbk)
