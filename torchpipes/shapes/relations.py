@@ -1,0 +1,87 @@
+"""Deciding whether two sizes can be equal."""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import sympy
+
+from torchpipes.errors import ShapeError
+from torchpipes.shapes.dim import BatchSymbol, Dim, Size, expression, substitute
+
+_LARGE = math.factorial(16)  # a multiple of every usual stride
+_MAX_PERIOD = 1024
+
+
+def sizes_conflict(first: Size, second: Size) -> bool:
+    """Whether two sizes that have to be equal are a mistake.
+
+    Sizes that depend on the batch size alone must agree for every value of it. Other unknown
+    sizes conflict when they differ for all large values, and may equal a known size.
+    """
+    if first == second:
+        return False
+    if not isinstance(first, Dim) and not isinstance(second, Dim):
+        return True
+    return _conflict(expression(first), expression(second))
+
+
+def common_size(sizes: Iterable[Size], what: str = "The sizes") -> Size:
+    """The most telling of sizes that have to be equal: a known one, or else a named one."""
+    distinct = list(dict.fromkeys(sizes))
+    for position, first in enumerate(distinct):
+        for second in distinct[position + 1 :]:
+            if sizes_conflict(first, second):
+                raise ShapeError(f"{what} must be equal, got {explain(first, second)}.")
+    return min(distinct, key=lambda size: (isinstance(size, Dim), size == None))  # noqa: E711
+
+
+def explain(*sizes: Size) -> str:
+    """Sizes for a message, with names made up for the unnamed so that their relation shows."""
+    symbols = dict.fromkeys(symbol for size in sizes if isinstance(size, Dim) for symbol in size.symbols)
+    names = {
+        symbol: Dim("batch" if isinstance(symbol, BatchSymbol) else f"n{number or ''}")
+        for number, symbol in enumerate(symbols)
+        if not symbol.name.isidentifier()
+    }
+    return " and ".join(str(substitute(size, names)) for size in sizes)
+
+
+def divides(divisor: Size, size: Size) -> bool:
+    """Whether `size` can be a multiple of `divisor`."""
+    return not sizes_conflict(size // divisor * divisor, size)
+
+
+@lru_cache(maxsize=4096)
+def _conflict(first: Any, second: Any) -> bool:
+    difference = sympy.expand(first - second)
+    symbols = difference.free_symbols
+    on_batch = [isinstance(symbol, BatchSymbol) for symbol in symbols]
+    if all(on_batch):
+        return any(_samples(difference))
+    if (first.is_Integer or second.is_Integer) and not any(on_batch):
+        return difference.is_zero is False
+    signs = set()
+    for value in _samples(difference):
+        signs.add(value > 0)
+        if value == 0 or len(signs) > 1:
+            return False
+    return True
+
+
+def _samples(expr: Any) -> Iterator[int]:
+    """Values for large unknowns: with each one dominating, and over one period of the roundings."""
+    period = 1
+    for floor in expr.atoms(sympy.floor):
+        period *= math.lcm(*(number.q for number in floor.atoms(sympy.Rational)))
+    symbols = expr.free_symbols
+    points = [{other: _LARGE**3 if other == symbol else _LARGE for other in symbols} for symbol in symbols]
+    points += [dict.fromkeys(symbols, _LARGE + offset) for offset in range(min(period, _MAX_PERIOD))]
+    for point in points:
+        yield int(expr.xreplace({symbol: sympy.Integer(value) for symbol, value in point.items()}))
+
+
+def exceeds(first: Size, second: Size) -> bool:
+    """Whether `first` is certainly larger than `second`."""
+    return bool((expression(first) - expression(second)).is_positive)
