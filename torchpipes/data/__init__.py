@@ -1,0 +1,1 @@
+"""Tasks, their columns, splits, predictions and measures."""

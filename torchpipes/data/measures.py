@@ -1,0 +1,265 @@
+"""Scores of a prediction, on scikit-learn's metrics."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import pydantic
+
+from torchpipes import params
+from torchpipes.errors import DataError, ParamError, listing
+from torchpipes.params.signature import named_arguments
+from torchpipes.registry.lookups import mlr_measures, msr
+
+if TYPE_CHECKING:
+    from torchpipes.data.prediction import Prediction
+    from torchpipes.data.task import Task
+
+PredictType = Literal["response", "prob"]
+
+
+class Measure(params.Configurable):
+    """A score of a prediction. A subclass defines `_score`, and says in `minimize` which way is better."""
+
+    task_types: ClassVar[tuple[str, ...] | None] = None
+    minimize: bool | None = None
+    predict_type: PredictType = "response"
+
+    def score(self, prediction: Prediction) -> float:
+        """The score, with the rows weighted if the task has weights."""
+        self.check_task(prediction.task)
+        if not len(prediction):
+            raise DataError(f"{self.id}: there are no rows to score.")
+        return float(self._score(prediction))
+
+    def check_task(self, task: Task) -> None:
+        """Raise if the measure does not apply to this kind of task."""
+        if self.task_types is not None and task.task_type not in self.task_types:
+            raise ParamError(f"{self.id} measures {listing(self.task_types)} tasks, not {task.task_type!r} ones.")
+
+    def _score(self, prediction: Prediction) -> float:
+        raise NotImplementedError(f"{type(self).__name__} must define _score.")
+
+
+class MetricMeasure(Measure):
+    """A measure from a function of the truth and the response, or of the truth and the probabilities."""
+
+    class Config(params.Params):
+        metric: Callable[..., Any]
+        predict_type: PredictType | None = None
+        minimize: bool | None = None
+
+    def __init__(self, metric: Callable[..., Any], **kwargs: Any) -> None:
+        self._function = metric.func if isinstance(metric, functools.partial) else metric
+        super().__init__(metric, **kwargs)
+        # scikit-learn's names say what a metric takes and which way is better.
+        takes_prob = {"y_score", "y_proba", "y_prob", "prob"} & set(named_arguments(metric))
+        self.predict_type = self.config.predict_type or ("prob" if takes_prob else "response")
+        by_name = {"score": False, "corrcoef": False, "error": True, "loss": True, "deviance": True}
+        guess = by_name.get(self._default_id().rpartition("_")[2])
+        self.minimize = guess if self.config.minimize is None else self.config.minimize
+
+    def _default_id(self) -> str:
+        return str(getattr(self._function, "__name__", "metric")).strip("<>")
+
+    def _score(self, prediction: Prediction) -> float:
+        metric = self.config.metric
+        if str(getattr(self._function, "__module__", "")).startswith("sklearn."):
+            return _apply_sklearn(metric, prediction, self.predict_type)
+        return float(metric(prediction.truth, getattr(prediction, self.predict_type), **_weights(metric, prediction)))
+
+
+def as_measure(measure: Any, **options: Any) -> Measure:
+    """A measure from a key, a measure or a metric function.
+
+    A function takes the options `id`, `minimize` and `predict_type` ("response" or "prob").
+    """
+    return MetricMeasure(measure, **options) if callable(measure) else msr(measure, **options)
+
+
+def as_measures(measures: Any) -> list[Measure]:
+    """One or several measures as a list, with distinct ids."""
+    several = isinstance(measures, Iterable) and not isinstance(measures, str)
+    listed = [as_measure(measure) for measure in (measures if several else [measures])]
+    ids = [measure.id for measure in listed]
+    if len(set(ids)) < len(ids):
+        raise ParamError(f"Measures need distinct ids, got {listing(ids)}. Pass id= to msr().")
+    return listed
+
+
+def _weights(metric: Callable[..., Any], prediction: Prediction) -> dict[str, Any]:
+    if prediction.task.weights is None:
+        return {}
+    if "sample_weight" not in named_arguments(metric):
+        raise ParamError(f"The task has row weights, but the metric {metric!r} takes no sample_weight.")
+    return {"sample_weight": prediction.task.weights}
+
+
+def _apply_sklearn(metric: Callable[..., Any], prediction: Any, predict_type: PredictType, **options: Any) -> float:
+    """Call a metric with classes as codes. With two classes, 1 is the positive one, as it expects."""
+    task = prediction.task
+    if task.task_type != "classif":
+        truth = np.asarray(task.truth(), dtype=float)
+        predicted = np.asarray(getattr(prediction, predict_type), dtype=float).reshape(truth.shape)
+    elif predict_type == "prob":
+        truth, predicted = task.known_class_codes(), prediction.values
+        if task.is_binary:
+            truth, predicted = (truth == task.positive_code).astype(int), predicted[:, task.positive_code]
+        if "labels" in named_arguments(metric):
+            options["labels"] = np.arange(len(task.classes))
+    elif task.is_binary:
+        pair = task.known_class_codes(), prediction.response_codes()
+        truth, predicted = ((codes == task.positive_code).astype(int) for codes in pair)
+    else:
+        truth, predicted = task.class_codes(), prediction.response_codes()
+    return float(metric(truth, predicted, **options, **_weights(metric, prediction)))
+
+
+class _Builtin(Measure):
+    """A measure that is one of scikit-learn's metrics, which is imported on first use."""
+
+    metric: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "default_id" in vars(cls):
+            cls.task_types = (cls.default_id.partition(".")[0],)
+            mlr_measures.builtin(cls)
+
+    def _score(self, prediction: Any) -> float:
+        import sklearn.metrics
+
+        metric = getattr(sklearn.metrics, self.metric)
+        return _apply_sklearn(metric, prediction, self.predict_type, **self._options(prediction.task))
+
+    def _options(self, task: Any) -> dict[str, Any]:
+        return dict(self.param_vals)
+
+
+class ClassificationError(_Builtin):
+    """The share of wrong responses."""
+
+    default_id, metric, minimize = "classif.ce", "zero_one_loss", True
+
+
+class Accuracy(_Builtin):
+    """The share of right responses."""
+
+    default_id, metric, minimize = "classif.acc", "accuracy_score", False
+
+
+class BalancedAccuracy(_Builtin):
+    """The mean, over the true classes, of the share of right responses."""
+
+    default_id, metric, minimize = "classif.bacc", "recall_score", False
+
+    def _options(self, task: Any) -> dict[str, Any]:
+        codes = task.class_codes()
+        return {"average": "macro", "labels": np.unique(codes == task.positive_code if task.is_binary else codes)}
+
+
+class LogLoss(_Builtin):
+    """The mean negative logarithm of the true class's probability."""
+
+    default_id, minimize, predict_type = "classif.logloss", True, "prob"
+
+    def _score(self, prediction: Any) -> float:
+        # scikit-learn's cannot take class probabilities as the truth.
+        logarithms = np.log(prediction.values.clip(min=np.finfo(float).eps))
+        by_row = -prediction.task.weigh_by_class(logarithms)
+        return float(np.average(by_row, weights=prediction.task.weights))
+
+
+class Auc(_Builtin):
+    """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
+
+    default_id, metric, minimize, predict_type = "classif.auc", "roc_auc_score", False, "prob"
+
+    def _options(self, task: Any) -> dict[str, Any]:
+        return {"multi_class": "ovr"}
+
+
+class Brier(_Builtin):
+    """The squared error of the positive class's probability, or the sum over more than two classes."""
+
+    default_id, metric, minimize, predict_type = "classif.brier", "brier_score_loss", True, "prob"
+
+
+class _PerClass(_Builtin):
+    minimize = False
+
+    def _options(self, task: Any) -> dict[str, Any]:
+        is_binary = task.task_type == "classif" and task.is_binary
+        return {"average": "binary" if is_binary else "macro", "zero_division": 0.0, **self.param_vals}
+
+
+class F1(_PerClass):
+    """The F1 score of the positive class, or the mean over more than two classes."""
+
+    default_id, metric = "classif.f1", "f1_score"
+
+
+class FBeta(_PerClass):
+    """Like F1, with recall weighted `beta` times as much as precision."""
+
+    default_id, metric = "classif.fbeta", "fbeta_score"
+
+    class Params(params.Params):
+        beta: pydantic.PositiveFloat = 1.0
+
+
+class Precision(_PerClass):
+    """The share of positive responses that are right, or the mean over more than two classes."""
+
+    default_id, metric = "classif.precision", "precision_score"
+
+
+class Recall(_PerClass):
+    """The share of positive rows that are found, or the mean over more than two classes."""
+
+    default_id, metric = "classif.recall", "recall_score"
+
+
+class Hamming(_Builtin):
+    """The share of wrong labels."""
+
+    default_id, metric, minimize = "multilabel.hamming", "hamming_loss", True
+
+
+class MultilabelF1(_PerClass):
+    """The mean F1 score of the labels."""
+
+    default_id, metric = "multilabel.f1", "f1_score"
+
+
+class MultilabelAuc(_Builtin):
+    """The mean area under the labels' ROC curves."""
+
+    default_id, metric, minimize, predict_type = "multilabel.auc", "roc_auc_score", False, "prob"
+
+
+class Mse(_Builtin):
+    """The mean squared error."""
+
+    default_id, metric, minimize = "regr.mse", "mean_squared_error", True
+
+
+class Rmse(_Builtin):
+    """The root of the mean squared error; with several targets, the mean of their roots."""
+
+    default_id, metric, minimize = "regr.rmse", "root_mean_squared_error", True
+
+
+class Mae(_Builtin):
+    """The mean absolute error."""
+
+    default_id, metric, minimize = "regr.mae", "mean_absolute_error", True
+
+
+class RSquared(_Builtin):
+    """The share of the target's variance that is explained."""
+
+    default_id, metric, minimize = "regr.rsq", "r2_score", False

@@ -1,0 +1,171 @@
+"""What a model predicts for the rows of a task."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
+
+import numpy as np
+import pandas as pd
+
+from torchpipes.data.column import Array
+from torchpipes.data.measures import Measure, as_measure, as_measures
+from torchpipes.errors import ParamError, suggestion
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torchpipes.data.task import Task
+    from torchpipes.data.task_types import TaskClassif
+    from torchpipes.figures import Figure
+
+
+class Prediction:
+    """One predicted value for each row of a task. It carries the index of the task's frame."""
+
+    def __init__(self, task: Task, values: Any) -> None:
+        self.task = task
+        self.values = values
+
+    @property
+    def row_ids(self) -> Array:
+        """The positions of the rows in the original frame."""
+        return self.task.row_ids
+
+    @property
+    def truth(self) -> Any:
+        """The target's values. Raises if the data have none."""
+        return self.task.truth()
+
+    @property
+    def response(self) -> Any:
+        """The predicted values."""
+        return pd.Series(list(self.values), self.task.index, name=self.task.target_names[0])
+
+    @overload
+    def score(self, measures: str | Measure | Callable[..., Any] | None = None) -> float: ...
+    @overload
+    def score(self, measures: list[Any] | tuple[Any, ...]) -> dict[str, float]: ...
+    def score(self, measures: Any = None) -> float | dict[str, float]:
+        """The score under a measure, its key or a metric function. A list gives a dict by id."""
+        if isinstance(measures, list | tuple):
+            return {measure.id: measure.score(self) for measure in as_measures(measures)}
+        return as_measure(measures or self.task.default_measure).score(self)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The truth, if there is one, beside all that was predicted."""
+        columns = {}
+        for prefix, part in self._parts().items():
+            if isinstance(part, pd.DataFrame):
+                columns.update({f"{prefix}.{name}": series.array for name, series in part.items()})
+            else:
+                columns[prefix] = part.array
+        return pd.DataFrame(columns, self.task.index)
+
+    def __len__(self) -> int:
+        return self.task.nrow
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} for {len(self)} rows>\n{self.to_frame().to_string(max_rows=10)}"
+
+    def _parts(self) -> dict[str, Any]:
+        return {**({"truth": self.truth} if self.task.has_truth else {}), "response": self.response}
+
+    def _by_target(self, values: Array) -> Any:
+        names = self.task.target_names
+        if len(names) == 1:
+            return pd.Series(values[:, 0], self.task.index, name=names[0])
+        return pd.DataFrame(values, self.task.index, names)
+
+
+class PredictionRegr(Prediction):
+    """Predicted numbers, in the target's units."""
+
+    @property
+    def response(self) -> Any:
+        """A Series, or a DataFrame for several targets."""
+        return self._by_target(self.values)
+
+    def plot(self) -> Figure:
+        """Predicted against true values."""
+        from torchpipes.data.plots import plot_against_truth
+
+        return plot_against_truth(self)
+
+
+class ProbabilisticPrediction(Prediction):
+    """Probabilities, and the response that a threshold draws from them."""
+
+    threshold = 0.5
+
+    def with_threshold(self, threshold: float) -> Self:
+        """The prediction whose response is positive from this probability on."""
+        if not 0 <= threshold <= 1:
+            raise ParamError(f"A threshold is a probability, got {threshold}.")
+        changed = type(self)(self.task, self.values)
+        changed.threshold = threshold
+        return changed
+
+    @property
+    def prob(self) -> pd.DataFrame:
+        """One column for each label."""
+        return pd.DataFrame(self.values, self.task.index, self._labels())
+
+    def _labels(self) -> list[Any]:
+        return self.task.target_names
+
+    def _parts(self) -> dict[str, Any]:
+        return {**super()._parts(), "prob": self.prob}
+
+
+class PredictionClassif(ProbabilisticPrediction):
+    """The probability of each class, and the class that is chosen."""
+
+    task: TaskClassif
+
+    @property
+    def response(self) -> pd.Series[Any]:
+        """The original labels."""
+        names = self.task.target_names
+        labels = self.task.classes.array.take(self.response_codes())
+        return pd.Series(labels, self.task.index, name=names[0] if len(names) == 1 else None)
+
+    def response_codes(self) -> Array:
+        """The position of each response among the classes."""
+        if not self.task.is_binary:
+            return np.asarray(self.values.argmax(axis=1))
+        positive = self.task.positive_code
+        return np.where(self.values[:, positive] >= self.threshold, positive, 1 - positive)
+
+    def with_threshold(self, threshold: float) -> Self:
+        if not self.task.is_binary:
+            raise ParamError(f"A threshold needs two classes, but there are {len(self.task.classes)}.")
+        return super().with_threshold(threshold)
+
+    @property
+    def confusion(self) -> pd.DataFrame:
+        """Counts, or sums of row weights: one row for each true class, one column for each response."""
+        size, labels = len(self.task.classes), self._labels()
+        cells = self.task.known_class_codes() * size + self.response_codes()
+        counts = np.bincount(cells, self.task.weights, size * size).reshape(size, size)
+        return pd.DataFrame(counts, pd.Index(labels, name="truth"), pd.Index(labels, name="response"))
+
+    def plot(self, type: Literal["confusion", "roc"] = "confusion") -> Figure:
+        """The confusion matrix, or the ROC curves."""
+        from torchpipes.data.plots import plot_confusion, plot_roc
+
+        plots = {"confusion": plot_confusion, "roc": plot_roc}
+        if type not in plots:
+            raise ParamError(f"There is no plot {type!r}. {suggestion(type, plots)}")
+        return plots[type](self)
+
+    def _labels(self) -> list[Any]:
+        return self.task.class_names
+
+
+class PredictionMultilabel(ProbabilisticPrediction):
+    """The probability of each label, and whether it applies."""
+
+    @property
+    def response(self) -> Any:
+        """True or False, in one column for each label."""
+        return self._by_target(self.values >= self.threshold)

@@ -1,0 +1,144 @@
+"""Turning a pandas series into a column: by its own type in training, by the trained type afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column
+from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refuse_variant_spellings
+from torchpipes.errors import DataError
+
+_BOOLEANS = Codebook({False: 0, True: 1}, unknown=-2)
+_MAX_SPELL_CHECKED = 100  # among more levels, such as names, near-equal ones are expected
+_NUMBER_TYPES = frozenset({"floating", "integer", "mixed-integer-float", "decimal", "empty"})
+_DATE_TYPES = frozenset({"datetime", "datetime64", "date"})
+
+
+def read_column(name: str, series: pd.Series[Any]) -> Column:
+    """A column of the kind that the series' values call for."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        values = series.array
+        assert isinstance(values, pd.Categorical)
+        return Column("ordered" if values.ordered else "factor", values.codes, values.categories.tolist())
+    content = _content(series)
+    if content in _NUMBER_TYPES:
+        return Column("integer" if content == "integer" else "numeric", _numbers(series))
+    if content == "boolean":
+        return _logical(name, series)
+    if content in _DATE_TYPES:
+        return _dates(name, series)
+    if content.startswith("timedelta"):
+        return Column("numeric", _numbers(pd.to_timedelta(series).dt.total_seconds()))
+    if content not in ("string", "mixed", "mixed-integer", "categorical"):
+        raise _unsupported(name, content)
+    column = _labels(name, series)
+    labels: list[Any] = list(column.levels)
+    refuse_disguised_values(name, labels)
+    if labels and all(label.casefold() in ("true", "false") for label in labels):
+        return _logical(name, series)
+    if len(labels) <= _MAX_SPELL_CHECKED:
+        refuse_variant_spellings(name, labels)
+    return column
+
+
+def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:
+    """A column of the kind that it had in training. Levels are matched later, by the ops that use them."""
+    if trained.kind in NUMBERS:
+        return Column(trained.kind, read_numbers(name, series))
+    if trained.kind == "logical":
+        return _logical(name, series)
+    if trained.kind == "date":
+        if _content(series) not in _DATE_TYPES and series.notna().any():
+            raise DataError(
+                f"The column {name!r} held dates in training, but has {series.dropna().iloc[0]!r}. "
+                "Convert it with pandas.to_datetime and the right format."
+            )
+        return _dates(name, series, trained)
+    codes, found = _factorize(name, series)
+    return _relabelled(Column(trained.kind, codes, found), lambda label: label)
+
+
+def read_numbers(name: str, series: pd.Series[Any]) -> Array:
+    """The values of a series that has to hold numbers."""
+    if series.dtype.kind in "iufb":
+        return _numbers(series)
+    cells = series.astype(object)
+    numbers = pd.to_numeric(cells, errors="coerce")
+    failed = cells[numbers.isna() & cells.notna()]
+    if culprits := [cell for cell in failed.head(1000) if str(cell).strip()]:
+        raise DataError(numbers_as_text(name, culprits))
+    return _numbers(numbers)
+
+
+def _content(series: pd.Series[Any]) -> str:
+    by_dtype = {"i": "integer", "u": "integer", "f": "floating", "b": "boolean", "M": "datetime", "m": "timedelta"}
+    if series.dtype.kind in by_dtype:
+        return by_dtype[series.dtype.kind]
+    if isinstance(series.dtype, pd.StringDtype):
+        return "string" if series.notna().any() else "empty"
+    return pd.api.types.infer_dtype(series.dropna().to_numpy(dtype=object))
+
+
+def _numbers(series: pd.Series[Any]) -> Array:
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "iuf":
+        return np.asarray(series.values)
+    fits_float32 = series.dtype.kind in "iuf" and getattr(series.dtype, "itemsize", 8) <= 2
+    return series.to_numpy(dtype=np.float32 if fits_float32 else np.float64, na_value=np.nan)
+
+
+def _logical(name: str, series: pd.Series[Any]) -> Column:
+    if series.dtype == np.bool_:
+        return Column("logical", np.asarray(series.values).view(np.int8), (False, True))
+    column = _relabelled(Column("factor", *_factorize(name, series)), lambda label: label)
+    codes = _BOOLEANS.translation(column.levels)
+    if (codes == _BOOLEANS.unknown).any():
+        culprit = column.levels[int(codes.argmin())]
+        raise DataError(f"The column {name!r} should hold True and False, but has {culprit!r}.")
+    return Column("logical", codes.astype(np.int8)[column.data], (False, True))
+
+
+def _dates(name: str, series: pd.Series[Any], trained: Column | None = None) -> Column:
+    try:
+        dates = pd.DatetimeIndex(series)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"The dates in {name!r} do not form one column: {error}") from error
+    if trained is not None and dates.tz is not None and trained.timezone is not None:
+        dates = dates.tz_convert(trained.timezone)
+    seconds = (dates.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    return Column("date", seconds, timezone=dates.tz)
+
+
+def _labels(name: str, series: pd.Series[Any]) -> Column:
+    return _relabelled(Column("factor", *_factorize(name, series)), str, sort=True)
+
+
+def _factorize(name: str, series: pd.Series[Any]) -> tuple[Array, list[Any]]:
+    try:
+        codes, found = pd.factorize(series.array)
+    except (TypeError, NotImplementedError) as error:
+        raise _unsupported(name, "nested") from error
+    return codes, found.tolist()
+
+
+def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = False) -> Column:
+    """The column without spaces around its labels, with blank ones missing, and with small codes."""
+    labels = [label.strip() if isinstance(label, str) else convert(label) for label in column.levels]
+    distinct = dict.fromkeys(labels)
+    distinct.pop("", None)
+    levels = sorted(distinct) if sort else list(distinct)
+    code_of = {level: code for code, level in enumerate(levels)}
+    table = np.array(
+        [*(code_of.get(label, MISSING) for label in labels), MISSING], np.min_scalar_type(-len(levels) - 1)
+    )
+    return Column(column.kind, table[column.data], levels)
+
+
+def _unsupported(name: str, content: str) -> DataError:
+    return DataError(
+        f"The column {name!r} has {content} values. A feature holds numbers, booleans, labels or dates: "
+        "convert the column, or leave it out."
+    )

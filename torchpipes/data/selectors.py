@@ -1,0 +1,185 @@
+"""Selectors: functions from a task to the names of some of its features."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
+
+import pydantic
+
+from torchpipes.data.column import Column, Kind
+from torchpipes.data.frames import require_columns
+from torchpipes.data.task import Task
+from torchpipes.errors import ParamError, suggestion
+
+SelectorLike = Callable[[Task], Iterable[str]] | Iterable[str] | str
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Chooses features. Combine selectors with `|`, `&`, `-` and `~`.
+
+    It is plain data, a rule's name and its arguments, so that it prints, compares and can be stored.
+    """
+
+    rule: str
+    arguments: tuple[Any, ...] = ()
+
+    def __call__(self, task: Task) -> list[str]:
+        """The chosen names, in the task's order."""
+        if self.rule in _COMBINATIONS:
+            chosen = _COMBINATIONS[self.rule](set(task.columns), *(set(part(task)) for part in self.arguments))
+            return [name for name in task.columns if name in chosen]
+        if self.rule == "name" and self.arguments[1]:
+            require_columns(self.arguments[0], task.columns, "feature")
+        test = _TESTS[self.rule]
+        return [name for name, column in task.columns.items() if test(name, column, *self.arguments)]
+
+    def __or__(self, other: SelectorLike) -> Selector:
+        return selector_union(self, other)
+
+    def __and__(self, other: SelectorLike) -> Selector:
+        return selector_intersect(self, other)
+
+    def __sub__(self, other: SelectorLike) -> Selector:
+        return selector_setdiff(self, other)
+
+    def __invert__(self) -> Selector:
+        return selector_invert(self)
+
+    def __repr__(self) -> str:
+        return f"selector_{self.rule}({', '.join(map(repr, self.arguments))})"
+
+
+def _sign_test(holds: Callable[[Any], Any]) -> Callable[[str, Column], bool]:
+    return lambda _, column: column.kind in ("numeric", "integer") and bool(holds(column.present()).all())
+
+
+_TESTS: dict[str, Callable[..., Any]] = {
+    "all": lambda name, column: True,
+    "none": lambda name, column: False,
+    "type": lambda name, column, kinds: column.kind in kinds,
+    "grep": lambda name, column, pattern: re.search(pattern, name),
+    "name": lambda name, column, names, _: name in names,
+    "missing": lambda name, column: column.is_missing().any(),
+    "non_missing": lambda name, column: not column.is_missing().any(),
+    "cardinality_greater_than": lambda name, column, n: column.is_categorical and len(column.levels) > n,
+    "positive": _sign_test(lambda values: values > 0),
+    "negative": _sign_test(lambda values: values < 0),
+    "non_negative": _sign_test(lambda values: values >= 0),
+    "non_positive": _sign_test(lambda values: values <= 0),
+    "non_zero": _sign_test(lambda values: values != 0),
+}
+_COMBINATIONS: dict[str, Callable[..., set[str]]] = {
+    "invert": lambda everything, chosen: everything - chosen,
+    "union": lambda _, first, second: first | second,
+    "intersect": lambda _, first, second: first & second,
+    "setdiff": lambda _, first, second: first - second,
+}
+
+
+def as_selector(selector: SelectorLike) -> Callable[[Task], Iterable[str]]:
+    """A selector, a function of the task, or names that must all be there."""
+    if callable(selector):
+        return selector
+    if not isinstance(selector, Iterable):
+        raise ParamError(f"Expected a selector, a function of the task or column names, got {selector!r}.")
+    return selector_name(selector, assert_present=True)
+
+
+SelectorParam = Annotated[Callable[[Task], Iterable[str]], pydantic.BeforeValidator(as_selector)]
+
+
+def _several(names: str | Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def selector_all() -> Selector:
+    """Every feature."""
+    return Selector("all")
+
+
+def selector_none() -> Selector:
+    """No feature."""
+    return Selector("none")
+
+
+def selector_type(types: str | Iterable[str]) -> Selector:
+    """Features of these types: numeric, integer, logical, factor, ordered or date."""
+    kinds = _several(types)
+    for kind in kinds:
+        if kind not in get_args(Kind):
+            raise ParamError(f"There is no feature type {kind!r}. {suggestion(kind, get_args(Kind))}")
+    return Selector("type", (kinds,))
+
+
+def selector_grep(pattern: str) -> Selector:
+    """Features whose name has a match of a regular expression."""
+    return Selector("grep", (re.compile(pattern).pattern,))
+
+
+def selector_name(names: str | Iterable[str], assert_present: bool = False) -> Selector:
+    """Features with these names."""
+    return Selector("name", (_several(names), assert_present))
+
+
+def selector_missing() -> Selector:
+    """Features with a missing value."""
+    return Selector("missing")
+
+
+def selector_non_missing() -> Selector:
+    """Features without missing values."""
+    return Selector("non_missing")
+
+
+def selector_cardinality_greater_than(n: int) -> Selector:
+    """Categorical features with more than `n` levels."""
+    return Selector("cardinality_greater_than", (n,))
+
+
+def selector_positive() -> Selector:
+    """Numeric features whose values are all above zero."""
+    return Selector("positive")
+
+
+def selector_negative() -> Selector:
+    """Numeric features whose values are all below zero."""
+    return Selector("negative")
+
+
+def selector_non_negative() -> Selector:
+    """Numeric features without a value below zero."""
+    return Selector("non_negative")
+
+
+def selector_non_positive() -> Selector:
+    """Numeric features without a value above zero."""
+    return Selector("non_positive")
+
+
+def selector_non_zero() -> Selector:
+    """Numeric features without a zero."""
+    return Selector("non_zero")
+
+
+def selector_invert(selector: SelectorLike) -> Selector:
+    """The features that `selector` leaves."""
+    return Selector("invert", (as_selector(selector),))
+
+
+def selector_union(first: SelectorLike, second: SelectorLike) -> Selector:
+    """The features that either chooses."""
+    return Selector("union", (as_selector(first), as_selector(second)))
+
+
+def selector_intersect(first: SelectorLike, second: SelectorLike) -> Selector:
+    """The features that both choose."""
+    return Selector("intersect", (as_selector(first), as_selector(second)))
+
+
+def selector_setdiff(first: SelectorLike, second: SelectorLike) -> Selector:
+    """The features that the first chooses and the second does not."""
+    return Selector("setdiff", (as_selector(first), as_selector(second)))

@@ -1,0 +1,386 @@
+"""A table with a target: what every kind of task shares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+
+from torchpipes.data.column import Array, Column, Kind
+from torchpipes.data.frames import as_frame, require_columns
+from torchpipes.data.inputs import Input
+from torchpipes.data.reading import read_column, read_column_like, read_numbers
+from torchpipes.errors import DataError, listing
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchpipes.data.prediction import Prediction
+
+RowIds = Sequence[int] | Array
+
+
+class Task:
+    """An immutable table of features with a target. `select` and `filter` return views.
+
+    A new kind of task sets `task_type` and defines `output_dim`, `encode_target` and `prediction`.
+
+    Args:
+        data: A pandas, polars or Arrow table, a numpy array, or a dict of columns.
+        target: The name of the target column, a list of names, or the target's values.
+        weights: The name of a column that weights the rows in the loss and in measures.
+        group: The name of a column whose equal values stay together in every split.
+        features: The names of the features. By default, all other columns.
+    """
+
+    task_type: ClassVar[str]
+    default_loss: ClassVar[Any] = None
+    default_measure: ClassVar[Any] = None
+
+    _transforms: tuple[tuple[Callable[[Array], Any], Callable[[Array], Any]], ...] = ()  # of the target, and back
+
+    def __init__(
+        self,
+        data: Any,
+        target: Any,
+        *,
+        id: str = "task",
+        weights: Hashable | None = None,
+        group: Hashable | None = None,
+        features: Iterable[Hashable] | None = None,
+    ) -> None:
+        frame, self._target_names = _with_target(as_frame(data), target)
+        require_columns(self._target_names, frame.columns.tolist(), "target")
+        if not len(frame):
+            raise DataError("The data have no rows.")
+        self.id = id
+        self._weights_name = None if weights is None else str(weights)
+        roles = [*self._target_names, *(str(name) for name in (weights, group) if name is not None)]
+        names = [name for name in frame.columns if name not in roles] if features is None else _names(features)
+        require_columns([*roles, *names], set(frame.columns), "column")
+        if twice := [name for name in dict.fromkeys(roles) if name in names or roles.count(name) > 1]:
+            raise DataError(f"A column is one of target, weights, group and feature, but {listing(twice)} is two.")
+        self._set_rows(frame)
+        self._truth: pd.DataFrame | None = self._check_target(self._complete_truth())
+        self._weights = None if weights is None else _read_weights(str(weights), frame)
+        self._groups = None if group is None else pd.factorize(_complete(frame[[str(group)]], "group").iloc[:, 0])[0]
+        self._columns = {name: read_column(name, frame[name]) for name in names}
+
+    @property
+    def output_dim(self) -> int:
+        """The width of the network's output, which `nn("head")` takes."""
+        raise NotImplementedError(f"{type(self).__name__} must define output_dim.")
+
+    @property
+    def output_shape(self) -> tuple[int | None, ...] | None:
+        """The shape that the network's output must have, or None to accept any."""
+        return (None, self.output_dim)
+
+    def encode_target(self) -> torch.Tensor:
+        """The target as the loss takes it, with one entry a row."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode_target.")
+
+    def prediction(self, output: torch.Tensor) -> Prediction:
+        """The prediction for this task's rows, from the network's output for them."""
+        raise NotImplementedError(f"{type(self).__name__} must define prediction.")
+
+    def strata(self) -> Array | None:
+        """A code for each row, whose shares every split keeps. None for plain random splits."""
+        return None
+
+    def check_trainable(self) -> None:
+        """Raise if these rows cannot be learned from."""
+        if not self.nrow:
+            raise DataError(f"The task {self.id!r} has no rows to train on.")
+
+    def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
+        """Check the target columns when the task is made, and return them as they are to be kept."""
+        return truth
+
+    @property
+    def nrow(self) -> int:
+        return len(self._row_ids)
+
+    @property
+    def row_ids(self) -> Array:
+        """The positions of the rows in the original frame."""
+        return _read_only(self._row_ids)
+
+    @property
+    def index(self) -> pd.Index[Any]:
+        """The rows' labels in the original frame."""
+        return self._index
+
+    @property
+    def weights(self) -> Array | None:
+        return None if self._weights is None else _read_only(self._weights)
+
+    @property
+    def groups(self) -> Array | None:
+        """A code for each row's group."""
+        return None if self._groups is None else _read_only(self._groups)
+
+    @property
+    def target_names(self) -> list[str]:
+        return list(self._target_names)
+
+    @property
+    def has_truth(self) -> bool:
+        """Whether every row has a target. New data may lack it."""
+        return self._truth is not None and bool(self._truth.notna().all(axis=None))
+
+    @property
+    def feature_names(self) -> list[str]:
+        return list(self._columns)
+
+    @property
+    def feature_types(self) -> dict[str, Kind]:
+        return {name: column.kind for name, column in self._columns.items()}
+
+    @property
+    def n_features(self) -> int:
+        return len(self._columns)
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        """The features, in the form that preprocessing ops work on."""
+        return MappingProxyType(self._columns)
+
+    @property
+    def inputs(self) -> Mapping[str, Input]:
+        """What the ingress ops that this task has passed took from it, by their ids."""
+        return MappingProxyType(self._inputs)
+
+    def levels(self) -> dict[str, list[Hashable]]:
+        """The levels of each categorical feature."""
+        return {name: list(column.levels) for name, column in self._columns.items() if column.is_categorical}
+
+    def missings(self) -> dict[str, int]:
+        """The number of missing values in each feature."""
+        return {name: int(column.is_missing().sum()) for name, column in self._columns.items()}
+
+    def truth(self, rows: RowIds | None = None) -> Any:
+        """The target's values: a Series, or a DataFrame for several target columns."""
+        truth = self.filter(rows)._complete_truth()
+        return truth.iloc[:, 0] if len(self._target_names) == 1 else truth.copy(deep=False)
+
+    def data(self, rows: RowIds | None = None, cols: Iterable[str] | None = None) -> pd.DataFrame:
+        """The features and the target as a new frame."""
+        task = self.filter(rows)
+        targets: dict[Any, Any] = {} if task._truth is None else dict(task._truth.reset_index(drop=True).items())
+        names = [*task._columns, *targets] if cols is None else _names(cols)
+        require_columns(names, [*task._columns, *targets], "column")
+        series = {name: task._columns[name].to_series() if name in task._columns else targets[name] for name in names}
+        return pd.DataFrame(series, pd.RangeIndex(task.nrow)).set_axis(task._index)
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        """The first rows as a frame."""
+        return self.take(np.arange(min(n, self.nrow))).data()
+
+    def select(self, features: Iterable[str]) -> Self:
+        """A view with only these features, in the frame's order."""
+        wanted = dict.fromkeys(_names(features))
+        require_columns(wanted, self._columns, "feature")
+        return self.with_columns({name: column for name, column in self._columns.items() if name in wanted})
+
+    def filter(self, rows: RowIds | None) -> Self:
+        """A view of the rows with these ids, in that order, or of those that a boolean mask marks."""
+        return self if rows is None else self.take(self._positions(rows))
+
+    def take(self, positions: Array) -> Self:
+        """A view of the rows at these positions among the present rows."""
+        chosen: dict[int, Array] = {id(None): positions}  # columns share their row numbers
+
+        def view(columns: Mapping[str, Column]) -> dict[str, Column]:
+            for column in columns.values():
+                if column.rows is not None and id(column.rows) not in chosen:
+                    chosen[id(column.rows)] = column.rows[positions]
+            return {name: replace(column, rows=chosen[id(column.rows)]) for name, column in columns.items()}
+
+        return self._with(
+            _columns=view(self._columns),
+            _inputs={name: Input(view(one.columns), one.dtype) for name, one in self._inputs.items()},
+            _row_ids=self._row_ids[positions],
+            _index=self._index[positions],
+            _truth=None if self._truth is None else self._truth.take(positions),
+            _weights=None if self._weights is None else self._weights[positions],
+            _groups=None if self._groups is None else self._groups[positions],
+        )
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        """The task with other features for the same rows."""
+        return self._with(_columns=dict(columns))
+
+    def without_features(self) -> Self:
+        """The task with its rows and target alone, which lets the features' memory go."""
+        return self._with(_columns={}, _inputs={}, _frame=None)
+
+    def with_input(self, id: str, network_input: Input) -> Self:
+        """The task with a note of what an ingress op took from it."""
+        return self._with(_inputs={**self._inputs, id: network_input})
+
+    def join(self, other: Task) -> Self:
+        """The features and inputs of two views of the same rows. Of equal names, ours stay."""
+        if other is self:
+            return self
+        if not (other._row_ids is self._row_ids or np.array_equal(other._row_ids, self._row_ids)):
+            raise DataError("Branches that meet must have the same rows. Change rows before the graph splits.")
+        if (other._target_names, other._transforms) != (self._target_names, self._transforms):
+            raise DataError("Branches that meet must have the same target. Transform it before the graph splits.")
+        return self._with(
+            _columns={**self._columns, **other._columns, **self._columns}, _inputs={**self._inputs, **other._inputs}
+        )
+
+    def schema(self) -> Self:
+        """The task without rows and levels: all that a model needs to read new data."""
+        nothing = np.empty(0)
+        blank = self._with(_weights=None, _groups=None)
+        blank._set_rows(pd.DataFrame())
+        blank._columns = {name: Column(c.kind, nothing, (), c.timezone) for name, c in self._columns.items()}
+        return blank
+
+    def conform(self, data: Any) -> Self:
+        """A table or another task, read with this task's features, types and classes."""
+        if isinstance(data, Task):
+            require_columns(self._columns, data._columns, "feature")
+            columns = {name: self._conformed(name, data._columns[name]) for name in self._columns}
+            rows = ("_frame", "_row_ids", "_index", "_weights", "_groups")
+            truth = data._truth if data._target_names == self._target_names else None
+            return self._with(_columns=columns, _truth=truth, **{name: vars(data)[name] for name in rows})
+        frame = as_frame(data)
+        if isinstance(data, np.ndarray) and data.dtype.names is None and frame.shape[1] == self.n_features:
+            frame.columns = pd.Index(self.feature_names)
+        series = dict(zip(frame.columns.tolist(), (values for _, values in frame.items()), strict=True))
+        require_columns(self._columns, series, "feature")
+        task = self._with(_weights=None, _groups=None)
+        task._set_rows(frame)
+        if self._weights_name in series and task._truth is not None:
+            task._weights = _read_weights(self._weights_name, frame)
+        task._columns = {name: read_column_like(name, series[name], like) for name, like in self._columns.items()}
+        return task
+
+    def __repr__(self) -> str:
+        kinds: dict[str, list[str]] = {}
+        for name, column in self._columns.items():
+            kinds.setdefault(column.kind, []).append(name)
+        lines = [
+            f"<{type(self).__name__} {self.id}: {self.nrow} rows, {self.n_features} features>",
+            f"  target: {self._describe_target()}",
+            *(f"  {kind} ({len(names)}): {listing(names, 8)}" for kind, names in kinds.items()),
+        ]
+        return "\n".join(lines)
+
+    def _describe_target(self) -> str:
+        return listing(self._target_names)
+
+    def _with(self, **fields: Any) -> Self:
+        task = object.__new__(type(self))
+        vars(task).update(vars(self), **fields)
+        return task
+
+    def _set_rows(self, frame: pd.DataFrame) -> None:
+        self._frame = frame  # while we hold it, pandas copies before the user's frame is written to
+        self._row_ids: Array = np.arange(len(frame))
+        self._index = frame.index
+        self._inputs: dict[str, Input] = {}
+        has_target = all(name in frame.columns for name in self._target_names)
+        self._truth = frame[self._target_names] if has_target else None
+
+    def _complete_truth(self) -> pd.DataFrame:
+        if self._truth is None:
+            raise DataError(f"The data have no target column {listing(self._target_names)} to compare with.")
+        return _complete(self._truth, "target")
+
+    def _conformed(self, name: str, column: Column) -> Column:
+        like = self._columns[name]
+        if column.kind == like.kind and column.timezone == like.timezone:
+            return column
+        return read_column_like(name, column.to_series(), like)
+
+    def _positions(self, rows: RowIds) -> Array:
+        ids = np.asarray(rows)
+        if ids.dtype == bool and ids.shape == (self.nrow,):
+            return np.flatnonzero(ids)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise DataError(
+                f"Rows are given as a list of ids (positions in the original frame) or a mask of length "
+                f"{self.nrow}, got {ids.dtype} values of the shape {ids.shape}."
+            )
+        size = int(self._row_ids.max(initial=-1)) + 1
+        position_of = np.full(size + 1, -1)
+        position_of[self._row_ids] = np.arange(self.nrow)
+        positions: Array = position_of[ids.astype(np.int64).clip(-1, size)]
+        if (positions < 0).any():
+            raise DataError(f"The task {self.id!r} has no rows with the ids {listing(ids[positions < 0].tolist())}.")
+        return positions
+
+
+def output_dim_for(task: Task) -> int:
+    """The width of a network's output for a task: 1 for a binary task or one numeric target."""
+    return task.output_dim
+
+
+def require_task(task: object) -> None:
+    """Raise unless `task` is one, with the fix for a bare frame."""
+    if not isinstance(task, Task):
+        raise DataError(
+            f"Expected a Task, got {type(task).__name__}. Make one with as_task_classif(frame, target=...) or "
+            "as_task_regr. To predict for a frame, use predict_newdata."
+        )
+
+
+def _names(names: Iterable[Hashable] | str) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names]
+
+
+def _with_target(frame: pd.DataFrame, target: Any) -> tuple[pd.DataFrame, list[str]]:
+    """The frame and the names of its target columns, which are added if `target` holds values."""
+    if isinstance(target, str | int):
+        return frame, [str(target)]
+    if isinstance(target, list | tuple | pd.Index) and 0 < len(target) <= frame.shape[1]:
+        names = _names(target)
+        if len(target) != len(frame) or set(names) <= set(frame.columns):
+            return frame, names
+    is_pandas = isinstance(target, pd.Series | pd.DataFrame)
+    values = pd.DataFrame(target if is_pandas else np.atleast_1d(np.asarray(target)))
+    if len(values) != len(frame):
+        raise DataError(f"The target must name columns, or have {len(frame)} values; it has {len(values)}.")
+    if (
+        is_pandas
+        and not values.index.equals(frame.index)
+        and values.index.sort_values().equals(frame.index.sort_values())
+    ):
+        raise DataError("The target's index has the rows in another order than the data's. Align them first.")
+    own_name = getattr(target, "name", None) or "target"
+    names = [name if isinstance(name, str) else f"{own_name}{name or ''}" for name in values.columns]
+    columns = {name: values.iloc[:, position].array for position, name in enumerate(names)}
+    if clash := [name for name in names if name in frame and not frame[name].array.equals(columns[name])]:
+        raise DataError(f"The data already have a column {listing(clash)}, with other values than the target's.")
+    return frame.assign(**columns), names
+
+
+def _complete(frame: pd.DataFrame, role: str) -> pd.DataFrame:
+    for name, series in frame.items():
+        if (missing := series.isna().to_numpy()).any():
+            raise DataError(
+                f"The {role} {name!r} is missing in {missing.sum()} of {len(series)} rows, such as the one at "
+                f"index {series.index[missing].tolist()[0]!r}. Drop them: frame.dropna(subset=[{name!r}])."
+            )
+    return frame
+
+
+def _read_weights(name: str, frame: pd.DataFrame) -> Array:
+    weights = read_numbers(name, frame[name]).astype(np.float64)
+    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
+        raise DataError(f"The weights {name!r} must be finite and at least 0, got {weights[bad][0]}.")
+    return weights
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

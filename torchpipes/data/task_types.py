@@ -1,0 +1,239 @@
+"""The built-in kinds of task: classification, multi-label classification and regression."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchpipes.data.column import MISSING, Array, Codebook
+from torchpipes.data.prediction import PredictionClassif, PredictionMultilabel, PredictionRegr
+from torchpipes.data.reading import read_numbers
+from torchpipes.data.task import Task
+from torchpipes.data.text import refuse_variant_spellings
+from torchpipes.errors import DataError, listing
+
+
+class TaskClassif(Task):
+    """A task that has one class for each row, or one column of probabilities for each class.
+
+    Classes are sorted, or in category order. A binary task has one logit, that of `positive`,
+    which is by default the last class.
+    """
+
+    task_type = "classif"
+    default_loss = "cross_entropy"
+    default_measure = "classif.ce"
+
+    def __init__(self, data: Any, target: Any, *, positive: Hashable | None = None, **roles: Any) -> None:
+        super().__init__(data, target, **roles)
+        classes = self.class_names
+        if positive is not None and (len(classes) != 2 or positive not in classes):
+            raise DataError(f"positive={positive!r} must be one of exactly two classes, got {listing(classes)}.")
+        self.positive_code = 1 if positive is None else classes.index(positive)
+
+    @property
+    def classes(self) -> pd.Index[Any]:
+        """The classes, with the target's dtype."""
+        return self._classes
+
+    @property
+    def class_names(self) -> list[Any]:
+        return self._classes.tolist()
+
+    @property
+    def is_binary(self) -> bool:
+        return len(self._classes) == 2
+
+    @property
+    def positive(self) -> Any:
+        """The class whose logit the network gives, or None with more than two classes."""
+        return self.class_names[self.positive_code] if self.is_binary else None
+
+    @property
+    def output_dim(self) -> int:
+        return 1 if self.is_binary else len(self._classes)
+
+    def class_codes(self) -> Array:
+        """Each row's position among the classes, or -1 for a class that training did not have."""
+        if len(self.target_names) > 1:
+            most_likely: Array = numeric_truth(self.truth()).argmax(axis=1)
+            return most_likely
+        codes, labels = pd.factorize(self.truth())
+        known = Codebook({label: code for code, label in enumerate(self.class_names)})
+        return known.translation(labels.tolist()).astype(np.int64)[codes]
+
+    def weigh_by_class(self, values: Array) -> Array:
+        """For each row, the value of its class. `values` has one entry a class, or a row of them a row."""
+        table = np.broadcast_to(values, (self.nrow, len(self._classes)))
+        if len(self.target_names) > 1:
+            return np.asarray((numeric_truth(self.truth()) * table).sum(axis=1))
+        return table[np.arange(self.nrow), self.known_class_codes()]
+
+    def class_totals(self) -> Array:
+        """The number of rows in each class, or the sum of their weights."""
+        if len(self.target_names) > 1:
+            return np.asarray(np.average(numeric_truth(self.truth()), 0, self.weights) * self.nrow)
+        return np.bincount(self.known_class_codes(), self.weights, len(self._classes)).astype(float)
+
+    def known_class_codes(self) -> Array:
+        """Like `class_codes`, but a class that training did not have is an error."""
+        codes = self.class_codes()
+        if (codes == MISSING).any():
+            new = self.truth()[codes == MISSING].unique().tolist()
+            raise DataError(f"The classes {listing(new)} are not among those of training, {listing(self.class_names)}.")
+        return codes
+
+    def encode_target(self) -> torch.Tensor:
+        if self.is_binary:
+            return torch.from_numpy(self.weigh_by_class(np.eye(2)[self.positive_code])).float().unsqueeze(1)
+        if len(self.target_names) > 1:
+            return torch.from_numpy(numeric_truth(self.truth())).float()
+        return torch.from_numpy(self.known_class_codes())
+
+    def prediction(self, output: torch.Tensor) -> PredictionClassif:
+        logits = output.double()
+        if self.is_binary:
+            pair = [torch.zeros_like(logits), logits]
+            logits = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
+        return PredictionClassif(self, logits.softmax(dim=1).numpy())
+
+    def strata(self) -> Array:
+        return self.class_codes()
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        if len(self.target_names) == 1 and self.truth().nunique() < 2:
+            raise DataError(f"All training rows have the class {self.truth().tolist()[0]!r}; at least two are needed.")
+
+    def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
+        if truth.shape[1] == 1:
+            self._classes = _read_classes(truth.iloc[:, 0])
+            return truth
+        self._classes = truth.columns
+        shares = numeric_truth(truth)
+        if (bad := (shares < 0).any(axis=1) | (np.abs(shares.sum(axis=1) - 1) > 0.02)).any():
+            raise DataError(
+                f"Several target columns are class probabilities, which sum to 1, but a row has "
+                f"{shares[bad][0].tolist()}. For several labels a row, use as_task_multilabel."
+            )
+        return _like(truth, shares / shares.sum(axis=1, keepdims=True))
+
+    def _describe_target(self) -> str:
+        positive = f"; positive: {self.positive!r}" if self.is_binary else ""
+        return f"{super()._describe_target()} (classes: {listing(self.class_names)}{positive})"
+
+
+class TaskMultilabel(Task):
+    """A task with one target column for each label, true where the label applies."""
+
+    task_type = "multilabel"
+    default_loss = "cross_entropy"
+    default_measure = "multilabel.hamming"
+
+    @property
+    def output_dim(self) -> int:
+        return len(self.target_names)
+
+    def encode_target(self) -> torch.Tensor:
+        return torch.from_numpy(numeric_truth(self.truth())).float()
+
+    def prediction(self, output: torch.Tensor) -> PredictionMultilabel:
+        return PredictionMultilabel(self, output.double().sigmoid().numpy())
+
+    def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
+        for name, values in zip(truth.columns, numeric_truth(truth).T, strict=True):
+            if (bad := (values != 0) & (values != 1)).any():
+                raise DataError(f"The label {name!r} must be True or False, or 1 or 0, got {values[bad][0]}.")
+        return truth
+
+
+class TaskRegr(Task):
+    """A task with one or several numeric targets."""
+
+    task_type = "regr"
+    default_loss = "mse"
+    default_measure = "regr.mse"
+
+    @property
+    def output_dim(self) -> int:
+        return len(self.target_names)
+
+    def with_target_transform(self, forward: Callable[[Array], Any], inverse: Callable[[Array], Any]) -> Self:
+        """The task on which a network learns `forward(target)`. Predictions go through `inverse`."""
+        return self._with(_transforms=(*self._transforms, (forward, inverse)))
+
+    def encode_target(self) -> torch.Tensor:
+        target = numeric_truth(self.truth())  # in double precision until it is scaled
+        for forward, _ in self._transforms:
+            with np.errstate(all="ignore"):
+                transformed = np.array(forward(target), dtype=np.float64).reshape(target.shape)
+            if not (finite := np.isfinite(transformed)).all():
+                raise DataError(f"The target's transformation is not finite for the value {target[~finite][0]}.")
+            target = transformed
+        return torch.from_numpy(target)
+
+    def prediction(self, output: torch.Tensor) -> PredictionRegr:
+        values = output.double().numpy()
+        for _, inverse in reversed(self._transforms):
+            values = np.asarray(inverse(values)).reshape(values.shape)
+        return PredictionRegr(self, values)
+
+    def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
+        return _like(truth, numeric_truth(truth))
+
+
+def as_task_classif(data: Any, target: Any, *, positive: Hashable | None = None, **roles: Any) -> TaskClassif:
+    """A classification task. `id=`, `weights=`, `group=` and `features=` are those of `Task`."""
+    return TaskClassif(data, target, positive=positive, **roles)
+
+
+def as_task_multilabel(data: Any, target: Any, **roles: Any) -> TaskMultilabel:
+    """A task with several true-or-false targets. The other arguments are those of `Task`."""
+    return TaskMultilabel(data, target, **roles)
+
+
+def as_task_regr(data: Any, target: Any, **roles: Any) -> TaskRegr:
+    """A regression task. `id=`, `weights=`, `group=` and `features=` are those of `Task`."""
+    return TaskRegr(data, target, **roles)
+
+
+def numeric_truth(truth: pd.Series[Any] | pd.DataFrame) -> Array:
+    """Target columns as a new matrix of finite numbers."""
+    frame = pd.DataFrame(truth)
+    matrix = np.empty(frame.shape)
+    for position, (name, series) in enumerate(frame.items()):
+        matrix[:, position] = read_numbers(str(name), series)
+        if not np.isfinite(matrix[:, position]).all():
+            raise DataError(f"The target {name!r} has blank or infinite values. Drop those rows.")
+    return matrix
+
+
+def _like(frame: pd.DataFrame, values: Array) -> pd.DataFrame:
+    return pd.DataFrame(values, frame.index, frame.columns)
+
+
+def _read_classes(labels: pd.Series[Any]) -> pd.Index[Any]:
+    name = str(labels.name)
+    if isinstance(labels.dtype, pd.CategoricalDtype):
+        classes: pd.Index[Any] = pd.CategoricalIndex(labels.dtype.categories, dtype=labels.dtype)
+    else:
+        try:
+            classes = pd.Index(labels.drop_duplicates(), name=None).sort_values().rename(None)
+        except TypeError:
+            raise DataError(f"The target {name!r} mixes types, as in {listing(labels.head(50))}.") from None
+        refuse_variant_spellings(name, classes)
+        for label in classes:
+            if isinstance(label, str) and not label.strip():
+                raise DataError(f"The target {name!r} is blank in some rows. Drop them.")
+            if isinstance(label, float) and not label.is_integer():
+                raise DataError(
+                    f"The target {name!r} has fractions such as {label}. Use as_task_regr, or declare them "
+                    'as classes with .astype("category").'
+                )
+    if len(classes) < 2:
+        raise DataError(f"The target {name!r} has only the class {listing(classes)}; at least two are needed.")
+    return classes
