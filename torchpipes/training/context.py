@@ -1,0 +1,148 @@
+"""The state of one fit: what the loop advances, and what callbacks read as `ctx`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from torchpipes.data.column import Array
+from torchpipes.errors import DataError, TrainingError
+from torchpipes.training.batches import BatchPlan
+from torchpipes.training.callback import STAGES
+from torchpipes.training.callbacks.reporting import Progress, default_progress
+from torchpipes.training.job import Batch, Examples, Job
+from torchpipes.training.outputs import Decoder, is_linear, main_output
+from torchpipes.training.preflight import check_loss, trial_output
+from torchpipes.training.randomness import seed_for
+from torchpipes.training.stopping import BestEpoch
+
+_TRIAL_ROWS = 5
+
+
+class Context:
+    """One fit in progress.
+
+    Attributes:
+        network, optimizer, loss_fn, device: What is trained, and where.
+        task_train, task_valid: The tasks after preprocessing.
+        epoch, step, global_step, step_valid: Counters from 1. A step is one update of the weights.
+        total_epochs, steps_per_epoch, total_steps: What is planned.
+        batch, y_hats, y_hat: The latest batch, the network's whole output for it, and its first tensor.
+        last_scores_train, last_scores_valid: This epoch's loss and measures by id, or None.
+        terminate: Set it to stop after this epoch.
+    """
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.settings, self.device = job, job.settings, device
+        self.task_train, self.task_valid = job.train.task, job.valid.task if job.valid else None
+        self.network = job.recipe.build().to(device, torch.float32)
+        n_trial_rows = min(_TRIAL_ROWS, len(job.train))
+        output = trial_output(job, self.network, n_trial_rows, device)
+
+        self.decoder = self._choose_decoder(main_output(output))
+        weights = [job.loss.row_weights(one.task, self.task_train) if one else None for one in (job.train, job.valid)]
+        self._per_row = any(one is not None for one in weights)
+        self._sums_rows = dict(job.loss.param_vals).get("reduction") == "sum"
+        self.train = self._on_device(job.train, weights[0])
+        self.valid = self._on_device(job.valid, weights[1]) if job.valid else None
+        self.loss_fn = job.loss.generate(self.task_train, self._per_row)
+        self.parameters = dict(self.network.named_parameters())
+        if isinstance(self.loss_fn, torch.nn.Module):
+            self.parameters.update(self.loss_fn.to(device).named_parameters(prefix="(loss)"))
+        if not self.parameters:
+            raise TrainingError('The network has no weights to train. Add a layer such as nn("head").')
+        check_loss(job, self.loss_fn, output, self.train.batch(torch.arange(n_trial_rows, device=device)))
+        self.optimizer = job.optimizer.generate(self.parameters)
+
+        batch_norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+        needs_two_rows = any(isinstance(module, batch_norms) for module in self.network.modules())
+        self.batches = BatchPlan(self.train, self.settings, seed_for("batches", job.seed), needs_two_rows)
+        self.batch_size_predict: int = self.settings.batch_size_predict or self._default_predict_size()
+        self.total_epochs: int = self.settings.epochs
+        self.steps_per_epoch = len(self.batches)
+        self.total_steps = self.total_epochs * self.steps_per_epoch
+
+        self.epoch = self.step = self.global_step = self.step_valid = 0
+        self.batch: Batch | None = None
+        self.y_hats: Any = None
+        self.loss: torch.Tensor | None = None
+        self.last_scores_train: dict[str, float] | None = None
+        self.last_scores_valid: dict[str, float] | None = None
+        self.terminate = False
+        self.records: list[dict[str, float]] = []
+        self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
+
+        has_bar = any(isinstance(callback, Progress) for callback in job.callbacks)
+        callbacks = [*job.callbacks, *([] if has_bar else default_progress(self.settings.progress))]
+        self.callbacks = {one.id: one.for_fit(self) for one in sorted(callbacks, key=lambda one: one.weight)}
+        self._hooks = {
+            stage: [hook for one in self.callbacks.values() if (hook := one.hook(stage))] for stage in STAGES
+        }
+
+    @property
+    def y_hat(self) -> torch.Tensor:
+        return main_output(self.y_hats)
+
+    @property
+    def last_loss(self) -> float | None:
+        """The latest step's loss. Reading it waits for the device."""
+        return None if self.loss is None else self.loss.item()
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row for each finished epoch."""
+        return pd.DataFrame(self.records, columns=None if self.records else ["epoch", "train.loss"])
+
+    @property
+    def leading_score(self) -> float:
+        """The validation score that picks the best epoch: the first measure's, or else the loss."""
+        assert self.last_scores_valid is not None
+        measures = self.settings.measures_valid
+        return self.last_scores_valid[measures[0].id if measures else "loss"]
+
+    @property
+    def minimizes(self) -> bool:
+        """Whether a lower leading score is better."""
+        return not self.settings.measures_valid or self.settings.measures_valid[0].minimize is not False
+
+    def fire(self, stage: str) -> None:
+        """Run the callbacks of a stage."""
+        for hook in self._hooks[stage]:
+            hook()
+
+    def loss_of(self, output: Any, batch: Batch) -> torch.Tensor:
+        """The loss of a batch as one number, with its rows weighted."""
+        loss = self.loss_fn(output, batch.y)
+        if not loss.ndim:
+            return loss
+        if batch.weights is not None:
+            loss = loss.reshape(len(loss), -1) * batch.weights
+        return loss.sum() if self._sums_rows else loss.mean()
+
+    def share_of(self, n_rows: int, n_total: int) -> float:
+        """The factor under which the losses of several batches add up to that of all their rows."""
+        return 1.0 if self._sums_rows else n_rows / n_total
+
+    def _choose_decoder(self, output: torch.Tensor) -> Decoder:
+        wanted = dict(self.settings).get("scale_target", False)
+        if wanted is True or (wanted == "auto" and self.job.loss.is_builtin and is_linear(output)):
+            return Decoder.standardising(self.job.train.target)
+        return Decoder(threshold=dict(self.settings).get("threshold"))
+
+    def _on_device(self, examples: Examples, weights: Array | None) -> Examples:
+        if weights is not None and not weights.any():
+            raise DataError("All training rows, or all validation rows, have the weight 0.")
+        # Weights average 1, so that the learning rate means the same with and without them.
+        relative = None if weights is None else (weights / weights.mean()).astype(np.float32)[:, None]
+        return replace(
+            examples,
+            inputs=tuple(tensor.to(self.device) for tensor in examples.inputs),
+            target=self.decoder.encode(examples.target).to(self.device),
+            weights=None if relative is None else torch.from_numpy(relative).to(self.device),
+        )
+
+    def _default_predict_size(self) -> int:
+        # Without gradients and their saved activations, several times the training batch fits.
+        return 8 * self.batches.batch_size

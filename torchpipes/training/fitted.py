@@ -1,0 +1,103 @@
+"""The result of a fit. It holds no training rows."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+
+from torchpipes.data.prediction import Prediction
+from torchpipes.data.task import Task
+from torchpipes.errors import DataError
+from torchpipes.training.context import Context
+from torchpipes.training.outputs import Decoder, aligned, main_output
+
+_ROWS_PER_READ = 16384  # converting columns costs by the call, so several batches are read at once
+
+
+@dataclass(eq=False, repr=False)
+class FittedNetwork:
+    """A trained network, and what is known of its training.
+
+    Attributes:
+        history: One row an epoch.
+        best_epoch: The epoch with the best validation score, if there was validation.
+        valid_scores: The validation scores of the weights that the network has.
+        callbacks: The states of the callbacks that have one, by id.
+    """
+
+    network: torch.nn.Module
+    input_ids: Sequence[str]
+    decoder: Decoder
+    batch_size: int
+    seed: int
+    history: pd.DataFrame
+    best_epoch: int | None
+    valid_scores: dict[str, float]
+    callbacks: dict[str, Any]
+
+    @classmethod
+    def of(cls, ctx: Context) -> FittedNetwork:
+        """What a fit has reached."""
+        ctx.network.eval().zero_grad()
+        evaluated = {record["epoch"]: record for record in ctx.records if "valid.loss" in record}
+        final = evaluated.get(ctx.best.epoch if ctx.best.weights else max(evaluated, default=0), {})  # type: ignore[arg-type]
+        states = {id: callback.state_dict() for id, callback in ctx.callbacks.items()}
+        return cls(
+            ctx.network,
+            tuple(ctx.job.recipe.input_ids),
+            ctx.decoder,
+            ctx.batch_size_predict,
+            ctx.job.seed,
+            ctx.history,
+            ctx.best.epoch,
+            {name.removeprefix("valid."): score for name, score in final.items() if name.startswith("valid.")},
+            {id: state for id, state in states.items() if state is not None},
+        )
+
+    @property
+    def epochs(self) -> int:
+        """The number of epochs that ran."""
+        return len(self.history)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the network is, and so where it predicts."""
+        return next((parameter.device for parameter in self.network.parameters()), torch.device("cpu"))
+
+    def predict(self, task: Task) -> Prediction:
+        """The prediction for a task that has passed the ingress ops."""
+        if not task.nrow:
+            raise DataError("The data have no rows to predict.")
+        device, outputs = self.device, []
+        rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)
+        with modes_kept(self.network), torch.no_grad():
+            self.network.eval()
+            for start in range(0, task.nrow, rows_per_read):
+                stop = min(start + rows_per_read, task.nrow)
+                inputs = [task.inputs[id].read(start, stop).to(device) for id in self.input_ids]
+                for batch in zip(*(tensor.split(self.batch_size) for tensor in inputs), strict=True):
+                    outputs.append(aligned(main_output(self.network(*batch)), task).cpu())
+        return self.decoder.prediction(task.without_features(), torch.cat(outputs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.device.type == "cpu":
+            return vars(self)
+        return {**vars(self), "network": copy.deepcopy(self.network).cpu()}  # so that it loads without a GPU
+
+
+@contextmanager
+def modes_kept(network: torch.nn.Module) -> Iterator[None]:
+    """Afterwards, each layer is in train or eval mode as it was before."""
+    modes = [(module, module.training) for module in network.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.training = training

@@ -1,0 +1,35 @@
+"""Following a validation score: the best epoch so far, its weights, and when to stop."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class BestEpoch:
+    """The epoch with the lowest score, where a gain has to exceed `min_delta`."""
+
+    min_delta: float
+    keeps_weights: bool
+    epoch: int | None = None
+    score: float = math.inf
+    evaluations_since: int = 0
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def observe(self, epoch: int, score: float, network: torch.nn.Module) -> None:
+        """Take note of an evaluation. One without a score counts neither way."""
+        if math.isnan(score):
+            return
+        if self.epoch is not None and not self.score - score > self.min_delta:
+            self.evaluations_since += 1
+            return
+        self.epoch, self.score, self.evaluations_since = epoch, score, 0
+        if self.keeps_weights:
+            self.weights = copy.deepcopy(network.state_dict())
+
+    def restore(self, network: torch.nn.Module) -> None:
+        """Give the network the best weights and buffers, if they were kept."""
+        if self.weights:
+            network.load_state_dict(self.weights)
