@@ -1,0 +1,1 @@
+"""PipeOps, graphs of them, and the networks that they describe."""

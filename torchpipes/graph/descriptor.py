@@ -1,0 +1,182 @@
+"""What flows between the ops of a network in training: a description, with no weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torchpipes.data.column import CATEGORIES
+from torchpipes.data.task import Task
+from torchpipes.errors import DataError, GraphError, listing, suggestion
+from torchpipes.graph.layer import Layer, Source, upstream
+from torchpipes.graph.recipe import Recipe, require_distinct_ids
+from torchpipes.shapes import Shape, ShapeLike
+from torchpipes.shapes.shape import share_batch
+
+if TYPE_CHECKING:
+    import torch
+
+    from torchpipes.training.callback import TorchCallback
+    from torchpipes.training.losses import TorchLoss
+    from torchpipes.training.optimizers import TorchOptimizer
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelDescriptor:
+    """A network up to some output, its task, and the loss, optimizer and callbacks set so far.
+
+    It is immutable: each op returns a new one, which shares the layers before it.
+    """
+
+    sources: tuple[Source, ...]  # several after a union
+    task: Task | None = None
+    loss: TorchLoss | None = None
+    optimizer: TorchOptimizer | None = None
+    callbacks: tuple[TorchCallback, ...] = ()
+
+    @property
+    def source(self) -> Source:
+        if len(self.sources) > 1:
+            raise GraphError("A union of descriptors has several outputs, so no op can follow it.")
+        return self.sources[0]
+
+    @property
+    def pointer(self) -> tuple[str, str] | None:
+        """The id and the channel of the output that the next op gets, or None after a union."""
+        return None if len(self.sources) > 1 else (self.source.layer.id, self.source.channel)
+
+    @property
+    def pointer_shape(self) -> Shape | None:
+        """The shape of that output."""
+        return None if len(self.sources) > 1 else self.source.shape
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The inputs and layers so far, each after its sources."""
+        return upstream(source.layer for source in self.sources)
+
+    @property
+    def ingress(self) -> dict[str, Shape]:
+        """The shapes of the network's inputs by id, in the order in which its module takes them."""
+        return {layer.id: layer.shapes_out["output"] for layer in self.layers if layer.op is None}
+
+    def at(self, source: Source) -> ModelDescriptor:
+        """The descriptor that points at another output."""
+        return ModelDescriptor((source,), self.task, self.loss, self.optimizer, self.callbacks)
+
+    def __getstate__(self) -> tuple[list[Layer], dict[str, Any]]:
+        return self.layers, vars(self)  # with the layers in order first, pickling does not recurse
+
+    def __setstate__(self, state: tuple[list[Layer], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
+    def __repr__(self) -> str:
+        facts = {
+            "task": self.task and self.task.id,
+            "ingress": ", ".join(f"{id} {shape}" for id, shape in self.ingress.items()),
+            "pointer": ", ".join(f"{source.name} {source.shape}" for source in self.sources),
+            "loss": self.loss and self.loss.id,
+            "optimizer": self.optimizer and self.optimizer.id,
+            "callbacks": ", ".join(callback.id for callback in self.callbacks),
+        }
+        n_layers = sum(layer.op is not None for layer in self.layers)
+        lines = [f"  {name}: {fact}" for name, fact in facts.items() if fact]
+        return "\n".join([f"<ModelDescriptor of {n_layers} layers>", *lines])
+
+
+def input_descriptors(ids: Sequence[str], shapes: Iterable[ShapeLike], task: Task | None) -> list[ModelDescriptor]:
+    """A descriptor for each input of a network. All share one batch size."""
+    layers = [Layer(id, {"output": shape}) for id, shape in zip(ids, share_batch(shapes), strict=True)]
+    return [ModelDescriptor((Source(layer, "output"),), task) for layer in layers]
+
+
+def joined(descriptors: Sequence[ModelDescriptor]) -> ModelDescriptor:
+    """The union, without the walk over all layers that checks their ids."""
+    union = descriptors[0]
+    for other in descriptors[1:]:
+        callbacks = {callback.id: callback for callback in union.callbacks}
+        for callback in other.callbacks:
+            callbacks[callback.id] = _only(f"callback {callback.id!r}", callbacks.get(callback.id), callback)
+        union = ModelDescriptor(
+            union.sources,
+            union.task.join(other.task) if union.task and other.task else union.task or other.task,
+            _only("loss", union.loss, other.loss),
+            _only("optimizer", union.optimizer, other.optimizer),
+            tuple(callbacks.values()),
+        )
+    return union
+
+
+def _only(what: str, first: Any, second: Any) -> Any:
+    if first is not None and second is not None and first is not second:
+        raise GraphError(f"Two branches each set a {what}. Set it once: before they split, or after they meet.")
+    return second if first is None else first
+
+
+def model_descriptor_union(*descriptors: ModelDescriptor) -> ModelDescriptor:
+    """One descriptor with the layers, inputs and outputs of several. Layers that they share stay shared."""
+    for descriptor in descriptors or [None]:
+        if not isinstance(descriptor, ModelDescriptor):
+            raise GraphError(f"Expected a ModelDescriptor, as graph.train(task) returns them, got {descriptor!r}.")
+    sources = dict.fromkeys(source for descriptor in descriptors for source in descriptor.sources)
+    union = replace(joined(descriptors), sources=tuple(sources))
+    require_distinct_ids(union.layers)
+    return union
+
+
+def model_descriptor_to_module(
+    model_descriptor: ModelDescriptor | Sequence[ModelDescriptor],
+    output_pointers: Iterable[tuple[str, str] | str] | None = None,
+    list_output: bool = False,
+) -> torch.fx.GraphModule:
+    """A plain PyTorch module with fresh weights, whose layers are named after the ops.
+
+    It takes one tensor for each ingress op, by position or by id. It returns a tensor, or, with
+    several outputs or `list_output`, a dict by `<op id>.<channel>`.
+
+    Args:
+        model_descriptor: A descriptor, or a list of them as `graph.train` returns it.
+        output_pointers: The outputs, as `(id, channel)`, `"id.channel"` or `"id"`. By default the
+            descriptors' own. Layers that they do not need are left out.
+    """
+    is_list = isinstance(model_descriptor, Sequence)
+    union = model_descriptor_union(*(model_descriptor if is_list else [model_descriptor]))  # type: ignore[misc]
+    layers = union.layers
+    sources = union.sources if output_pointers is None else _find_sources(layers, output_pointers)
+    inputs = [layer for layer in layers if layer.op is None]
+    return Recipe({source.name: source for source in sources}, inputs, list_output).build()
+
+
+def _find_sources(layers: list[Layer], pointers: Iterable[tuple[str, str] | str]) -> list[Source]:
+    every = [Source(layer, channel) for layer in layers for channel in layer.shapes_out]
+    by_name: Mapping[str, Source] = {
+        **{source.layer.id: source for source in every if len(source.layer.shapes_out) == 1},
+        **{source.name: source for source in every},
+    }
+    names = [
+        one if isinstance(one, str) else ".".join(one)
+        for one in ([pointers] if isinstance(pointers, str) else pointers)
+    ]
+    for name in names or [""]:
+        if name not in by_name:
+            raise GraphError(f"The network has no output {name!r}. {suggestion(name, by_name)}")
+    return [by_name[name] for name in names]
+
+
+def require_features_taken(descriptors: Sequence[ModelDescriptor]) -> None:
+    """Raise if a feature reached an ingress op and none took it."""
+    tasks = [one.task for one in descriptors if one.task is not None and one.task.inputs]
+    taken = {name for task in tasks for network_input in task.inputs.values() for name in network_input.columns}
+    left = {name: column.kind for task in tasks for name, column in task.columns.items() if name not in taken}
+    if not left:
+        return
+    kind = next(iter(left.values()))
+    if kind in CATEGORIES:
+        fix = 'Put po("encode") before the ingress op, add po("torch_ingress_categ") beside it'
+    elif kind == "date":
+        fix = 'Put po("datefeatures") before the ingress op'
+    else:
+        fix = 'Add po("torch_ingress_num") beside it'
+    described = [f"{name} ({kind})" for name, kind in left.items()]
+    raise DataError(f'No ingress op takes the features {listing(described)}. {fix}, or drop them with po("select").')

@@ -1,0 +1,91 @@
+"""A forward pass that holds each layer to what its op declared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchpipes.errors import Error, GraphError, TrainingError
+from torchpipes.graph.layer import Layer, Source
+from torchpipes.graph.pipeop import name_the_op
+from torchpipes.shapes import Dim, Shape, is_known
+from torchpipes.shapes.dim import substitute
+
+if TYPE_CHECKING:
+    from torchpipes.graph.recipe import Recipe
+
+
+def checked_forward(
+    recipe: Recipe, network: torch.nn.Module, inputs: Sequence[torch.Tensor]
+) -> dict[Source, torch.Tensor]:
+    """The network's outputs. Raises, naming the op, for a false shape or a harmful change in place."""
+    sizes: dict[Any, int] = {}
+    live = {Source(layer, "output"): tensor for layer, tensor in zip(recipe.inputs, inputs, strict=True)}
+    for source, tensor in live.items():
+        _fits(source.shape, tensor, sizes)
+    # The inputs belong to the caller, so they count as needed to the end, like the outputs.
+    uses = Counter([*live, *recipe.outputs.values(), *(source for one in recipe.layers for source in one.sources)])
+    for layer in recipe.layers:
+        arguments = [live[source] for source in layer.sources]
+        uses.subtract(layer.sources)
+        live = {source: tensor for source, tensor in live.items() if uses[source]}
+        module = network.get_submodule(layer.id)
+        outputs = layer.by_channel(checked_call(layer, module, arguments, needed=live.values()))
+        for channel, tensor in outputs.items():
+            _check_declaration(layer, channel, tensor, sizes)
+            live[Source(layer, channel)] = tensor
+    return live
+
+
+def checked_call(
+    layer: Layer, module: torch.nn.Module, arguments: Sequence[torch.Tensor], needed: Collection[torch.Tensor]
+) -> Any:
+    """The module's result. Raises if it fails, or changes a tensor that is still needed."""
+    versions = _versions(needed)
+    try:
+        result = layer.call(module, arguments)
+    except Error as error:
+        name_the_op(error, layer.id)
+        raise
+    except Exception as error:
+        given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in arguments)
+        raise TrainingError(f"{layer.id} fails on {given}: {type(error).__name__}: {error}") from error
+    if versions != _versions(needed):
+        raise GraphError(
+            f"{layer.id} changes its input in place, which corrupts the data or another path of the network. "
+            "Write x = x + y for x += y, and leave out inplace=True and methods that end in an underscore."
+        )
+    return result
+
+
+def _versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """Counts of the changes in place, each shared by all views of one memory."""
+    return [tensor._version for tensor in tensors]
+
+
+def _check_declaration(layer: Layer, channel: str, tensor: torch.Tensor, sizes: dict[Any, int]) -> None:
+    declared = layer.shapes_out[channel]
+    if not _fits(declared, tensor, sizes) and not layer.is_traced:
+        raise layer.refusal(
+            f"The shape rule declares {declared} for {channel!r}, which is {declared.substitute(sizes)} here, "
+            f"but the module returned {tuple(tensor.shape)}."
+        )
+    is_passed_on = any(declared.dtype == shape.dtype for shape in layer.shapes_in)
+    if declared.dtype not in (None, tensor.dtype) and not is_passed_on:
+        raise layer.refusal(f"The shape rule declares {declared.dtype}, but the module returned {tensor.dtype}.")
+
+
+def _fits(shape: Shape, tensor: torch.Tensor, sizes: dict[Any, int]) -> bool:
+    """Whether a tensor has a shape, given the `sizes` of its unknowns. Notes those met for the first time."""
+    if len(shape) != tensor.ndim:
+        return False
+    for declared, actual in zip(shape, tensor.shape, strict=True):
+        size = substitute(declared, sizes)
+        if isinstance(size, Dim) and size.expr.is_Symbol:
+            sizes[size.expr] = actual
+        elif is_known(size) and size != actual:
+            return False
+    return True
