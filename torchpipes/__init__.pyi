@@ -1,0 +1,130 @@
+from .data.column import Column as Column
+from .data.measures import Measure as Measure, as_measure as as_measure
+from .data.prediction import (
+    Prediction as Prediction,
+    PredictionClassif as PredictionClassif,
+    PredictionMultilabel as PredictionMultilabel,
+    PredictionRegr as PredictionRegr,
+)
+from .data.selectors import (
+    selector_all as selector_all,
+    selector_cardinality_greater_than as selector_cardinality_greater_than,
+    selector_grep as selector_grep,
+    selector_intersect as selector_intersect,
+    selector_invert as selector_invert,
+    selector_missing as selector_missing,
+    selector_name as selector_name,
+    selector_negative as selector_negative,
+    selector_non_missing as selector_non_missing,
+    selector_non_negative as selector_non_negative,
+    selector_non_positive as selector_non_positive,
+    selector_non_zero as selector_non_zero,
+    selector_none as selector_none,
+    selector_positive as selector_positive,
+    selector_setdiff as selector_setdiff,
+    selector_type as selector_type,
+    selector_union as selector_union,
+)
+from .data.splits import Resampling as Resampling, partition as partition
+from .data.task import Task as Task, output_dim_for as output_dim_for
+from .data.task_types import (
+    TaskClassif as TaskClassif,
+    TaskMultilabel as TaskMultilabel,
+    TaskRegr as TaskRegr,
+    as_task_classif as as_task_classif,
+    as_task_multilabel as as_task_multilabel,
+    as_task_regr as as_task_regr,
+)
+from .errors import (
+    DataError as DataError,
+    Error as Error,
+    GraphError as GraphError,
+    LoadError as LoadError,
+    ParamError as ParamError,
+    RegistryError as RegistryError,
+    ShapeError as ShapeError,
+    TrainingError as TrainingError,
+)
+from .graph.channel import NO_OP as NO_OP, Channel as Channel
+from .graph.descriptor import (
+    ModelDescriptor as ModelDescriptor,
+    model_descriptor_to_module as model_descriptor_to_module,
+    model_descriptor_union as model_descriptor_union,
+)
+from .graph.graph import Graph as Graph, as_graph as as_graph, chain_graphs as chain_graphs, gunion as gunion
+from .graph.pipeop import PipeOp as PipeOp
+from .graph.torch_op import PipeOpTorch as PipeOpTorch
+from .interop.source import to_source as to_source
+from .learners.learner import Learner as Learner, as_learner as as_learner
+from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
+from .pipeops.conformance import check_pipeop as check_pipeop
+from .pipeops.custom import pipeop_torch as pipeop_torch
+from .pipeops.layers.activations import GEGLU as GEGLU, ReGLU as ReGLU
+from .pipeops.preprocessing.base import (
+    ColumnParams as ColumnParams,
+    PipeOpColumnwise as PipeOpColumnwise,
+    PipeOpPreprocess as PipeOpPreprocess,
+)
+from .registry.lookups import (
+    lrn as lrn,
+    lrns as lrns,
+    mlr3torch_callbacks as mlr3torch_callbacks,
+    mlr3torch_losses as mlr3torch_losses,
+    mlr3torch_optimizers as mlr3torch_optimizers,
+    mlr_graphs as mlr_graphs,
+    mlr_learners as mlr_learners,
+    mlr_measures as mlr_measures,
+    mlr_pipeops as mlr_pipeops,
+    mlr_resamplings as mlr_resamplings,
+    mlr_tasks as mlr_tasks,
+    msr as msr,
+    msrs as msrs,
+    nn as nn,
+    po as po,
+    pos as pos,
+    ppl as ppl,
+    rsmp as rsmp,
+    t_clbk as t_clbk,
+    t_clbks as t_clbks,
+    t_loss as t_loss,
+    t_losses as t_losses,
+    t_opt as t_opt,
+    t_opts as t_opts,
+    tsk as tsk,
+)
+from .shapes import (
+    Dim as Dim,
+    Shape as Shape,
+    Shapes as Shapes,
+    assert_dim_in_range as assert_dim_in_range,
+    assert_known_dims as assert_known_dims,
+    assert_ndim as assert_ndim,
+    assert_not_batch_dim as assert_not_batch_dim,
+    assert_positive_extent as assert_positive_extent,
+    assert_same_batch_size as assert_same_batch_size,
+    assert_same_ndim as assert_same_ndim,
+    assert_shape as assert_shape,
+    assert_shapes as assert_shapes,
+    broadcast_shapes as broadcast_shapes,
+    common_size as common_size,
+    is_known as is_known,
+    reshape_output_shape as reshape_output_shape,
+    resolve_dim as resolve_dim,
+    shape_to_str as shape_to_str,
+)
+from .training.callback import (
+    TorchCallback as TorchCallback,
+    as_torch_callback as as_torch_callback,
+    torch_callback as torch_callback,
+)
+from .training.callbacks.schedulers import as_lr_scheduler as as_lr_scheduler
+from .training.callbacks.unfreeze import (
+    select_all as select_all,
+    select_grep as select_grep,
+    select_invert as select_invert,
+    select_name as select_name,
+    select_none as select_none,
+)
+from .training.losses import TorchLoss as TorchLoss, as_torch_loss as as_torch_loss
+from .training.optimizers import TorchOptimizer as TorchOptimizer, as_torch_optimizer as as_torch_optimizer
+from .training.settings import auto_device as auto_device

@@ -1,0 +1,1 @@
+"""Taking networks and learners elsewhere."""

@@ -1,0 +1,1 @@
+"""Learners: graphs that train and predict, and the presets."""

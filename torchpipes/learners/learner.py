@@ -1,0 +1,279 @@
+"""The learner: it settles the seed and the validation split, walks its graph, and runs the job."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import numpy as np
+import pandas as pd
+import pydantic
+import torch
+
+from torchpipes import params
+from torchpipes.data.prediction import Prediction
+from torchpipes.data.splits import split_positions
+from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.errors import GraphError, ParamError, TrainingError, listing
+from torchpipes.graph.graph import Graph, GraphLike, as_graph
+from torchpipes.graph.pipeop import PipeOp
+from torchpipes.params.param_set import Slot
+from torchpipes.params.schema import format_values
+from torchpipes.pipeops.model import (
+    CallbacksLike,
+    LossLike,
+    OptimizerLike,
+    PipeOpTorchModel,
+    SetCallbacks,
+    SetLoss,
+    SetOptimizer,
+)
+from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
+from torchpipes.training.fitted import FittedNetwork
+from torchpipes.training.job import Examples, Job
+from torchpipes.training.loop import Interrupted, run_jobs
+from torchpipes.training.randomness import seed_for, seeded, settle_seed
+
+if TYPE_CHECKING:
+    from torchpipes.figures import Figure
+
+_DEFAULT_VALIDATION_SHARE = 0.2
+_PREFIXES = {PipeOpTorchModel: "", SetOptimizer: "opt.", SetLoss: "loss.", SetCallbacks: "cb."}
+
+
+class TrainingConfig(params.Params):
+    """The constructor arguments that all learners have."""
+
+    loss: LossLike | None = pydantic.Field(None, description="By default, the loss follows the task.")
+    optimizer: OptimizerLike | None = pydantic.Field(None, description="By default, Adam.")
+    callbacks: CallbacksLike = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A trained copy of a learner's graph, and the features and classes that it expects."""
+
+    graph: Graph
+    schema: Task
+
+
+class Learner(params.Configurable):
+    """Trains on a task and predicts. Get one from `as_learner(graph)` or `lrn(key)`.
+
+    Every learner answers to the model op's parameters (`epochs`, `seed`, `validate`, ...), and to
+    `opt.*`, `loss.*` and `cb.<callback id>.*`.
+    """
+
+    _trained: Trained | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The graph that is trained. Training works on a copy, so this one stays untrained."""
+        raise NotImplementedError(f"{type(self).__name__} must define graph.")
+
+    @property
+    def is_trained(self) -> bool:
+        return self._trained is not None
+
+    @property
+    def graph_model(self) -> Graph:
+        """The trained copy of the graph, with each op's `state`."""
+        return self._result().graph
+
+    @property
+    def model(self) -> FittedNetwork:
+        """The network with its history, seed, best epoch, validation scores and callback states."""
+        fitted: FittedNetwork = model_op(self.graph_model).state
+        return fitted
+
+    @property
+    def network(self) -> torch.nn.Module:
+        """The trained network, in eval mode."""
+        return self.model.network
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row an epoch: `epoch`, `train.loss`, and `valid.loss` and the measures if there are any."""
+        return self.model.history.copy()
+
+    @property
+    def internal_valid_scores(self) -> dict[str, float]:
+        """The validation loss and measures of the weights that the network ended with."""
+        return dict(self.model.valid_scores)
+
+    @property
+    def internal_tuned_values(self) -> dict[str, int]:
+        """The best number of epochs, if there was validation."""
+        return {} if self.model.best_epoch is None else {"epochs": self.model.best_epoch}
+
+    @property
+    def validate(self) -> Any:
+        """The parameter `validate`."""
+        return self.param_set["validate"]
+
+    @validate.setter
+    def validate(self, value: Any) -> None:
+        self.param_set["validate"] = value
+
+    def configure(self, values: dict[str, Any] | None = None, /, **named: Any) -> Self:
+        """Set parameters, and return the learner."""
+        self.param_set.set_values(values, **named)
+        return self
+
+    def train(self, task: Task, row_ids: RowIds | None = None) -> Self:
+        """Train afresh on all rows or the given ones, and return the learner.
+
+        If it fails, an earlier model stays. After Ctrl-C, the learner has the model so far.
+        """
+        job, trained = self.prepare(task, row_ids)
+        try:
+            [fitted] = run_jobs([job])
+        except Interrupted as interruption:
+            self._adopt(trained, interruption.fitted)
+            raise
+        self._adopt(trained, fitted)
+        return self
+
+    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+        """All of training but the loop: the job, and the graph with its preprocessing fitted."""
+        require_task(task)
+        task = task.filter(row_ids)
+        task.check_trainable()
+        graph, schema = self.graph.clone(), task.schema()
+        model = model_op(graph)
+        settings = model.param_vals
+        callbacks = [one for op in graph.pipeops.values() if isinstance(op, SetCallbacks) for one in op.callbacks]
+        checkpoint = checkpoint_to_resume(settings.resume, callbacks)
+        seed = checkpoint["seed"] if checkpoint and not isinstance(settings.seed, int) else settle_seed(settings.seed)
+        task, held_out = _split(task, settings, seed)
+        model.param_set["seed"] = seed
+        with seeded(seed_for("preprocessing", seed)):
+            [job] = graph.train(task)
+            if held_out is not None:
+                [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
+                job = replace(job, valid=Examples.of(reached, job.recipe.input_ids))
+        return replace(job, checkpoint=checkpoint), Trained(graph, schema)
+
+    def predict(self, task: Task, row_ids: RowIds | None = None) -> Prediction:
+        """Predict for all rows of a task or the given ones."""
+        require_task(task)
+        return self.predict_newdata(task.filter(row_ids))
+
+    def predict_newdata(self, data: Any) -> Prediction:
+        """Predict for a table. Columns are matched by name and levels by value; others are ignored."""
+        trained = self._result()
+        prediction: Prediction = trained.graph.predict(trained.schema.conform(data))[0]
+        return prediction
+
+    def plot_history(self) -> Figure:
+        """The loss and the measures by epoch."""
+        from torchpipes.training.plots import plot_history
+
+        return plot_history(self.history, self.model.best_epoch)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"<Learner {self.id}> ({'trained' if self.is_trained else 'not trained'})",
+            f"  values: {format_values(self.param_set.values) or '(none set)'}",
+        ]
+        if self.is_trained:
+            n_weights = sum(parameter.numel() for parameter in self.network.parameters())
+            lines.append(f"  network: {n_weights:,} weights after {self.model.epochs} epochs, seed {self.model.seed}")
+        return "\n".join(lines)
+
+    def _adopt(self, trained: Trained, fitted: FittedNetwork) -> None:
+        model_op(trained.graph).state = fitted
+        self._trained = trained
+
+    def _result(self) -> Trained:
+        if self._trained is None:
+            raise TrainingError(f"The learner {self.id} is not trained. Call learner.train(task) first.")
+        return self._trained
+
+
+class GraphLearner(Learner):
+    """A learner whose parameters are those of a graph."""
+
+    class Config(TrainingConfig):
+        graph: Annotated[Graph, pydantic.BeforeValidator(as_graph)]
+
+    @property
+    def graph(self) -> Graph:
+        graph: Graph = self._parts[""]
+        return graph
+
+    def _default_id(self) -> str:
+        ids = self.config.graph.ids(sorted=True)
+        return ".".join(ids if len(ids) <= 8 else [*ids[:4], ".", *ids[-1:]]) or "graph"
+
+    def _make_parts(self) -> dict[str, Any]:
+        return {"": completed(self.config.graph.clone(), self.config)}
+
+    def _slots(self) -> Iterator[tuple[str, Slot]]:
+        yield from ((name, slot._replace(is_alias=True)) for name, slot in training_slots(self.graph))
+        yield from super()._slots()
+
+
+def as_learner(graph: GraphLike | Learner, **arguments: Any) -> Learner:
+    """A learner from a copy of a graph that ends in a model op.
+
+    Arguments are `id`, parameter values, and `loss`, `optimizer` and `callbacks` for a graph without such ops.
+    """
+    if isinstance(graph, Learner):
+        return graph.clone(**arguments)
+    return GraphLearner(graph=graph, **arguments)
+
+
+def model_op(graph: Graph) -> PipeOp:
+    """The op that ends a learner's graph."""
+    last = [graph.pipeops[end.id] for end in graph.output]
+    if len(last) != 1 or not isinstance(last[0], PipeOpTorchModel):
+        raise GraphError(
+            f"A learner's graph must end in one model op, but it ends in {listing(op.id for op in last)}. "
+            'Append po("torch_model_classif") or po("torch_model_regr").'
+        )
+    return last[0]
+
+
+def completed(graph: Graph, config: params.ParamVals) -> Graph:
+    """The graph, with the loss, optimizer and callback ops that it lacks put before the model op."""
+    model: Any = model_op(graph)
+    kinds = {type(op) for op in graph.pipeops.values()}
+    for kind, given, default in ((SetLoss, config.loss, model.default_loss), (SetOptimizer, config.optimizer, "adam")):
+        if kind in kinds and given is not None:
+            raise ParamError(f"The graph has a {kind.default_id} op already, so the learner cannot take another.")
+        if kind not in kinds and (given or default):
+            graph.insert_before(model.id, kind(given or default))
+    if config.callbacks:
+        graph.insert_before(model.id, SetCallbacks(config.callbacks))
+    return graph
+
+
+def training_slots(graph: Graph) -> Iterator[tuple[str, Slot]]:
+    """The parameters under the names that all learners share, less those that two ops would claim."""
+    slots = [
+        (prefix + name, slot)
+        for op in graph.pipeops.values()
+        for kind, prefix in _PREFIXES.items()
+        if isinstance(op, kind)
+        for name, slot in op._slots()
+    ]
+    counts = Counter(name for name, _ in slots)
+    return ((name, slot) for name, slot in slots if counts[name] == 1)
+
+
+def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Task | None]:
+    """The rows to train on, and those to validate on."""
+    validate = settings.validate
+    if validate is None and settings.patience:
+        validate = _DEFAULT_VALIDATION_SHARE
+    if validate is None:
+        return task, None
+    if isinstance(validate, Task):
+        return task, task.schema().conform(validate)
+    if validate == "test":
+        raise ParamError('validate="test" takes the test rows of a resampling. Here, pass a share or a task.')
+    train, held_out = split_positions(task, [1 - validate], np.random.default_rng(seed_for("split", seed)))
+    return task.take(train), task.take(held_out)

@@ -1,0 +1,5 @@
+"""The ready-made learners. Importing them registers them."""
+
+from torchpipes.learners.presets import featureless, mlp, module
+
+__all__ = ["featureless", "mlp", "module"]

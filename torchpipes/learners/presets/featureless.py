@@ -1,0 +1,50 @@
+"""The baseline that ignores the features."""
+
+import torch
+
+from torchpipes import params
+from torchpipes.data.selectors import selector_none
+from torchpipes.data.task import Task
+from torchpipes.data.task_types import TaskClassif, TaskMultilabel
+from torchpipes.graph.graph import GraphLike
+from torchpipes.learners.preset import Preset
+from torchpipes.registry.lookups import mlr_learners, nn, po
+from torchpipes.shapes import Shapes
+
+
+def _constant(task: Task) -> torch.nn.Module:
+    """A linear layer without inputs, which starts at the classes' shares or at the scaled target's mean."""
+    layer = torch.nn.Linear(0, task.output_dim)
+    with torch.no_grad():
+        if isinstance(task, TaskClassif):
+            logits = torch.from_numpy(task.class_totals()).clamp(min=1e-3).log()
+            positive = task.positive_code
+            layer.bias.copy_(logits[positive] - logits[1 - positive] if task.is_binary else logits)
+        elif isinstance(task, TaskMultilabel):
+            layer.bias.copy_(task.encode_target().mean(dim=0).logit(eps=1e-6))
+    return layer
+
+
+def task_output_shape(shapes_in: Shapes, task: Task) -> list[tuple[object, ...]]:
+    """The shape rule of a module that gives what the task needs."""
+    return [(shapes_in[0][0], *(task.output_shape or (None, None))[1:])]
+
+
+class _Featureless(Preset):
+    def _network(self, param_vals: params.ParamVals) -> GraphLike:
+        constant = nn("module", _constant, shapes_out=task_output_shape, id="constant")
+        return po("select", selector=selector_none()) >> po("torch_ingress_num") >> constant
+
+
+@mlr_learners.builtin
+class ClassifFeatureless(_Featureless):
+    """One learned vector of logits for all rows: the baseline that a classifier has to beat."""
+
+    default_id = "classif.torch_featureless"
+
+
+@mlr_learners.builtin
+class RegrFeatureless(_Featureless):
+    """One learned value for all rows: the baseline that a regression has to beat."""
+
+    default_id = "regr.torch_featureless"

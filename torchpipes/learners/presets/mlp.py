@@ -1,0 +1,53 @@
+"""The multi-layer perceptron."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from torchpipes import params
+from torchpipes.graph.graph import GraphLike, chain_graphs
+from torchpipes.learners.preset import Preset
+from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
+
+
+class _Mlp(Preset):
+    class Params(params.Params):
+        neurons: PositiveInt | tuple[PositiveInt, ...] = Field((128, 128), description="The hidden layers' widths.")
+        n_layers: NonNegativeInt | None = Field(None, description="Repeats a single width.")
+        p: params.Probability = Field(0.1, description="The dropout after each hidden layer.")
+        activation: str | Callable[..., torch.nn.Module] = Field(
+            "relu", description="A key of `nn`, or a module class."
+        )
+        activation_args: dict[str, Any] = Field(default_factory=dict)
+
+        @pydantic.model_validator(mode="after")
+        def _one_width_to_repeat(self) -> Any:
+            if self.n_layers is not None and isinstance(self.neurons, tuple) and len(set(self.neurons)) != 1:
+                raise ValueError(f"n_layers repeats one width, but neurons is {self.neurons}")
+            return self
+
+    def _network(self, param_vals: params.ParamVals) -> GraphLike:
+        widths = (param_vals.neurons,) if isinstance(param_vals.neurons, int) else param_vals.neurons
+        if param_vals.n_layers is not None:
+            widths = widths[:1] * param_vals.n_layers
+        kind = param_vals.activation
+        activation = nn(*([kind] if isinstance(kind, str) else ["module", kind]), **param_vals.activation_args)
+        hidden = [nn("linear", out_features=width) >> activation >> nn("dropout", p=param_vals.p) for width in widths]
+        return chain_graphs([ppl("robustify"), po("torch_ingress_num"), *hidden, nn("head")])
+
+
+@mlr_learners.builtin
+class ClassifMlp(_Mlp):
+    """A multi-layer perceptron for classification, from a raw frame."""
+
+    default_id = "classif.mlp"
+
+
+@mlr_learners.builtin
+class RegrMlp(_Mlp):
+    """A multi-layer perceptron for regression, from a raw frame."""
+
+    default_id = "regr.mlp"

@@ -1,0 +1,1 @@
+"""The built-in ops, and the means to write and check one."""

@@ -1,0 +1,112 @@
+"""A graph that is repeated."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Annotated, Any
+
+import pydantic
+
+from torchpipes import params
+from torchpipes.data.task import Task
+from torchpipes.errors import GraphError, ParamError
+from torchpipes.graph.channel import VARARG, Channel
+from torchpipes.graph.descriptor import ModelDescriptor
+from torchpipes.graph.graph import Graph, as_graph
+from torchpipes.graph.pipeop import PipeOp
+from torchpipes.graph.wiring import End
+from torchpipes.params.signature import named_arguments
+from torchpipes.registry.lookups import mlr_pipeops
+from torchpipes.shapes import Shape
+from torchpipes.shapes.shape import shapes_by_name
+
+_MAX_OPS = 1_000_000
+_MAX_DEPTH = 32
+
+
+@mlr_pipeops.builtin
+class Block(PipeOp):
+    """`n_blocks` copies of a graph in a row, each with its own weights.
+
+    The inner parameters appear as `<inner id>.<name>`, and the copies' layers are
+    `<id>.0.<inner id>`, `<id>.1.<inner id>`, and so on. With no copies, the input passes through.
+    """
+
+    default_id = "nn_block"
+
+    class Config(params.Params):
+        block: Annotated[Graph, pydantic.BeforeValidator(as_graph)] = pydantic.Field(
+            description="An op, a graph or a list."
+        )
+
+    class Params(params.Params):
+        n_blocks: Annotated[int, pydantic.Field(ge=0, le=_MAX_OPS)]
+        trafo: Callable[..., Mapping[str, Any]] | None = pydantic.Field(
+            None, description="`trafo(i, param_vals, param_set)` returns the inner values for copy `i`, from 0."
+        )
+
+    def shapes_out(self, shapes_in: Any, task: Task | None = None) -> dict[str, Shape]:
+        """The shape of each output channel, for one shape an input channel, or one for all."""
+        shapes = shapes_by_name(shapes_in, [channel.name for channel in self.input])
+        by_name = as_graph(self).shapes_out(shapes, task)
+        return {name.removeprefix(f"{self.id}."): shape for name, shape in by_name.items()}
+
+    def part_names(self) -> list[str]:
+        return [f"[{', '.join(self._inner.ids(sorted=True))}]"]
+
+    @property
+    def _inner(self) -> Graph:
+        graph: Graph = self._parts[""]
+        return graph
+
+    def _make_parts(self) -> dict[str, Any]:
+        inner = self.config.block
+        self._depth: int = 1 + max((op._depth for op in inner.pipeops.values() if isinstance(op, Block)), default=0)
+        if not len(inner) or self._depth > _MAX_DEPTH:
+            raise GraphError(f"{self.id}: a block needs one op at least, and blocks nest {_MAX_DEPTH} deep at most.")
+        return {"": inner.clone()}
+
+    def _channels(self) -> tuple[tuple[Channel, ...], tuple[Channel, ...]]:
+        def outer(ends: list[End], stem: str) -> tuple[Channel, ...]:
+            only = VARARG if ends[0].channel.name == VARARG else stem
+            return tuple(Channel(end.name if len(ends) > 1 else only, ModelDescriptor, Task) for end in ends)
+
+        return outer(self._inner.input, "input"), outer(self._inner.output, "output")
+
+    def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
+        if self._n_ops() > _MAX_OPS:
+            raise GraphError(f"The copies would have {self._n_ops():,} ops; the limit is {_MAX_OPS:,}.")
+        if not self.param_vals.n_blocks:
+            return self._passed_through(inputs)
+        items = inputs
+        for number in range(self.param_vals.n_blocks):
+            items = self._copy(number).flow(items if len(items) > 1 else items[0], lambda op, given: op.train(given))
+        return items
+
+    def _predict(self, inputs: list[Task]) -> list[Task]:
+        return [reduce(Task.join, inputs)] * len(self.output)
+
+    def _n_ops(self) -> int:
+        inner = self._inner.pipeops.values()
+        n_blocks: int = self.param_set.values.get("n_blocks", 1)
+        return n_blocks * sum(op._n_ops() if isinstance(op, Block) else 1 for op in inner)
+
+    def _copy(self, number: int) -> Graph:
+        copy = self._inner.clone()
+        if (trafo := self.param_vals.trafo) is not None:
+            arguments = (number, dict(copy.param_set.values), copy.param_set)
+            values = trafo(*arguments[: len(named_arguments(trafo)) or None])
+            if not isinstance(values, Mapping):
+                raise ParamError(f"trafo must return a dict of the inner parameters' values, got {values!r}.")
+            copy.param_set.set_values(values)
+        for op in copy.pipeops.values():
+            op.nest_under(f"{self.id}.{number}")
+        return copy
+
+    def _passed_through(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
+        if len(inputs) == len(self.output):
+            return inputs
+        if len({descriptor.sources for descriptor in inputs}) > 1:
+            raise GraphError(
+                f"With n_blocks=0, {len(inputs)} different inputs cannot become {len(self.output)} outputs."
+            )
+        return inputs[:1] * len(self.output)

@@ -1,0 +1,129 @@
+"""`check_pipeop`: does a layer op behave as it declares?"""
+
+import copy
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from torchpipes.data.task import Task
+from torchpipes.errors import GraphError, ShapeError, TrainingError
+from torchpipes.graph.graph import GraphLike, as_graph
+from torchpipes.graph.recipe import Recipe
+from torchpipes.graph.tracing import example_tensor
+from torchpipes.graph.weightless import dtype_guesses
+from torchpipes.shapes import Shape, is_known
+from torchpipes.shapes.dim import BatchSymbol
+from torchpipes.shapes.shape import symbols_in
+from torchpipes.training.randomness import seeded
+
+_N_PASSES = 3
+_BATCH_SIZES = (3, 2, 5)
+
+
+def check_pipeop(op: GraphLike, shapes_in: Any, task: Task | None = None) -> None:
+    """Raise a `torchpipes.Error` unless a layer op, or a graph of them, is sound for these shapes.
+
+    Its declared shapes must match real forward passes, in which each unknown size takes different
+    values. Gradients must reach every weight and input, eval mode must be deterministic, inputs
+    must be left unchanged, and a copy and a pickled copy must build the same module.
+    """
+    graph = as_graph(op)
+    name = ", ".join(graph.ids()[:3])
+    with seeded(0), torch.enable_grad():
+        recipe = graph.recipe(shapes_in, task)
+        examples = list(itertools.islice(_examples(graph, recipe, task), _N_PASSES))
+        if not examples:
+            raise ShapeError(f"{name}: no values for the unknown sizes were found that the op accepts. State them.")
+        for inputs in examples:
+            _check_pass(name, recipe, inputs)
+        for twin in _copies(name, graph):
+            _check_copy(name, recipe, twin.recipe(shapes_in, task), examples[0])
+
+
+def _examples(graph: Any, recipe: Recipe, task: Task | None) -> Iterator[list[torch.Tensor]]:
+    """Inputs for which the op's own rule has no objection, with ever other sizes."""
+    shapes = [layer.shapes_out["output"] for layer in recipe.inputs]
+    for values in _assignments(shapes):
+        try:
+            concrete = [shape.substitute(values) for shape in shapes]
+            graph.shapes_out(concrete, task)
+        except ShapeError:
+            continue
+        yield _runnable(recipe, concrete)
+
+
+def _assignments(shapes: Sequence[Shape]) -> Iterator[dict[Any, int]]:
+    """Distinct sizes, odd and even; then rounder and larger ones; then equal ones; then those that are known."""
+    symbols = symbols_in(shapes)
+    known = sorted({size for shape in shapes for size in shape if is_known(size) and size > 1})
+    spreads = [(7, 3), (12, 5), (17, 2), (24, 12), (48, 24), (96, 48), (240, 48), (7, 0), (12, 0), (17, 0), (48, 0)]
+    for (start, step), batch in zip([*spreads, *((size, 0) for size in known * 2)], itertools.cycle(_BATCH_SIZES)):
+        yield {s: batch if isinstance(s, BatchSymbol) else start + step * n for n, s in enumerate(symbols)}
+
+
+def _runnable(recipe: Recipe, shapes: Sequence[Shape]) -> list[torch.Tensor]:
+    """Tensors of these shapes, in the first dtypes under which the module runs."""
+    errors = []
+    for dtypes in dtype_guesses(shape.dtype for shape in shapes):
+        tensors = [example_tensor(list(map(int, shape)), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        try:
+            recipe.checked_forward(recipe.build(), [tensor.clone() for tensor in tensors])
+        except TrainingError as error:
+            errors.append(error)
+        else:
+            return tensors
+    raise errors[0]
+
+
+def _check_pass(name: str, recipe: Recipe, inputs: list[torch.Tensor]) -> None:
+    network = recipe.build()
+    leaves = [tensor.clone().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
+    outputs = _tensors(network(*leaves))
+    floats = [output for output in outputs if output.is_floating_point()]
+    learnable = {
+        **{f"input {number}": leaf for number, leaf in enumerate(leaves, start=1) if leaf.requires_grad},
+        **{f"weight {key}": weight for key, weight in network.named_parameters() if weight.requires_grad},
+    }
+    total = sum((output * torch.randn_like(output)).sum() for output in floats)
+    if isinstance(total, torch.Tensor) and total.requires_grad:
+        total.backward()
+    for what, tensor in learnable.items() if floats else ():
+        if tensor.grad is None:
+            raise GraphError(f"{name}: no gradient reaches the {what}. Is it detached, or unused?")
+        if all(output.isfinite().all() for output in floats) and not tensor.grad.isfinite().all():
+            raise GraphError(f"{name}: the gradient of the {what} is not finite.")
+    network.eval()
+    if not _equal(*(recipe.checked_forward(network, inputs) for _ in range(2))):
+        raise GraphError(f"{name}: two passes in eval mode differ. Draw random numbers only if self.training.")
+
+
+def _copies(name: str, graph: Any) -> list[Any]:
+    try:
+        return [graph.clone(), copy.deepcopy(graph), pickle.loads(cloudpickle.dumps(graph))]
+    except Exception as error:
+        raise GraphError(f"{name}: the op cannot be copied or pickled: {error}") from error
+
+
+def _check_copy(name: str, recipe: Recipe, twin: Recipe, inputs: list[torch.Tensor]) -> None:
+    networks, outputs = [], []
+    for one in (recipe, twin):
+        with seeded(1):
+            networks.append(one.build().eval())
+            outputs.append(networks[-1](*inputs))
+    if not _equal(*outputs):
+        raise GraphError(f"{name}: under the same seed, a copy of the op builds another module.")
+    if {id(weight) for weight in networks[0].parameters()} & {id(weight) for weight in networks[1].parameters()}:
+        raise GraphError(f"{name}: two networks share a weight. Make the module anew in each build.")
+
+
+def _tensors(output: Any) -> list[torch.Tensor]:
+    return list(output.values()) if isinstance(output, dict) else [output]
+
+
+def _equal(first: Any, second: Any) -> bool:
+    pairs = zip(_tensors(first), _tensors(second), strict=True)
+    return all(a.shape == b.shape and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in pairs)

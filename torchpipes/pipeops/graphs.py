@@ -1,0 +1,40 @@
+"""Prebuilt graphs, for `ppl`."""
+
+from collections.abc import Mapping, Sequence
+
+from torchpipes.data.selectors import selector_type
+from torchpipes.graph.graph import Graph, GraphLike, as_graph, gunion
+from torchpipes.graph.pipeop import PipeOp
+from torchpipes.registry.lookups import mlr_graphs, po
+
+
+def branch(
+    graphs: Sequence[GraphLike] | Mapping[str, GraphLike], prefix_branchops: str = "", prefix_paths: bool = False
+) -> Graph:
+    """Alternative paths, of which the parameter `branch.selection` chooses one. None is a `nop`."""
+    options = tuple(graphs) if isinstance(graphs, Mapping) else len(graphs)
+    paths = list(graphs.values() if isinstance(graphs, Mapping) else graphs)
+    if prefix_paths:
+        names = options if isinstance(options, tuple) else [f"path{number}" for number in range(options)]
+        paths = [gunion({name: path}) for name, path in zip(names, paths, strict=True)]
+    # A path with several free inputs, such as a residual unit, needs one op at its start.
+    paths = [po("nop") >> path if path and len(as_graph(path).input) > 1 else path for path in paths]
+    ids = [{"id": prefix_branchops + key} if prefix_branchops else {} for key in ("branch", "unbranch")]
+    return po("branch", options, **ids[0]) >> gunion(paths) >> po("unbranch", options, **ids[1])
+
+
+def robustify() -> Graph:
+    """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories."""
+    numbers = selector_type(["numeric", "integer"])
+    indicators = po("select", selector=numbers) >> po("missind", type="numeric")
+    filled = po("imputemedian") >> po("scale") >> po("collapsefactors") >> po("encode")
+    return po("datefeatures") >> [filled, indicators] >> po("featureunion")
+
+
+def targettrafo(graph: GraphLike, trafo_pipeop: PipeOp | None = None) -> Graph:
+    """`graph`, trained on a transformed target. By default, the transforming op is `targetmutate`."""
+    return (trafo_pipeop or po("targetmutate")) >> graph
+
+
+for _function in (branch, robustify, targettrafo):
+    mlr_graphs.builtin(_function, _function.__name__)

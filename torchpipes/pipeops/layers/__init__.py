@@ -1,0 +1,1 @@
+"""The ops that are layers of a network, by family."""

@@ -1,0 +1,304 @@
+"""Activation functions."""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from torchpipes import params
+from torchpipes.errors import ParamError, ShapeError
+from torchpipes.graph.torch_op import ShapesOut
+from torchpipes.params import ParamVals
+from torchpipes.pipeops.layers.base import (
+    FloatLayer,
+    OptionalTask,
+    ShapeKeeping,
+    builtin,
+)
+from torchpipes.shapes import (
+    Shape,
+    Shapes,
+    assert_ndim,
+    assert_not_batch_dim,
+    common_size,
+    valid_axis,
+)
+from torchpipes.shapes.relations import divides
+
+
+@builtin
+class Relu(ShapeKeeping):
+    """`max(x, 0)`."""
+
+    default_id, module_generator = "nn_relu", torch.nn.ReLU
+
+
+@builtin
+class Relu6(ShapeKeeping):
+    """`min(max(x, 0), 6)`."""
+
+    default_id, module_generator = "nn_relu6", torch.nn.ReLU6
+
+
+@builtin
+class Selu(ShapeKeeping):
+    """An ELU that is scaled to keep mean 0 and variance 1."""
+
+    default_id, module_generator = "nn_selu", torch.nn.SELU
+
+
+@builtin
+class Sigmoid(ShapeKeeping):
+    """`1 / (1 + exp(-x))`."""
+
+    default_id, module_generator = "nn_sigmoid", torch.nn.Sigmoid
+
+
+@builtin
+class LogSigmoid(ShapeKeeping):
+    """`log(sigmoid(x))`."""
+
+    default_id, module_generator = "nn_log_sigmoid", torch.nn.LogSigmoid
+
+
+@builtin
+class HardSigmoid(ShapeKeeping):
+    """`x / 6 + 1 / 2`, held between 0 and 1."""
+
+    default_id, module_generator = "nn_hardsigmoid", torch.nn.Hardsigmoid
+
+
+@builtin
+class Tanh(ShapeKeeping):
+    """The hyperbolic tangent."""
+
+    default_id, module_generator = "nn_tanh", torch.nn.Tanh
+
+
+@builtin
+class TanhShrink(ShapeKeeping):
+    """`x - tanh(x)`."""
+
+    default_id, module_generator = "nn_tanhshrink", torch.nn.Tanhshrink
+
+
+@builtin
+class SoftSign(ShapeKeeping):
+    """`x / (1 + abs(x))`."""
+
+    default_id, module_generator = "nn_softsign", torch.nn.Softsign
+
+
+@builtin
+class Silu(ShapeKeeping):
+    """`x * sigmoid(x)`."""
+
+    default_id, module_generator = "nn_silu", torch.nn.SiLU
+
+
+@builtin
+class Mish(ShapeKeeping):
+    """`x * tanh(softplus(x))`."""
+
+    default_id, module_generator = "nn_mish", torch.nn.Mish
+
+
+@builtin
+class Elu(ShapeKeeping):
+    """`x` above 0, and `alpha * (exp(x) - 1)` below."""
+
+    default_id, module_generator = "nn_elu", torch.nn.ELU
+
+    class Params(params.Params):
+        alpha: float = 1.0
+
+
+@builtin
+class Celu(ShapeKeeping):
+    """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
+
+    default_id, module_generator = "nn_celu", torch.nn.CELU
+
+    class Params(params.Params):
+        alpha: PositiveFloat = 1.0
+
+
+@builtin
+class LeakyRelu(ShapeKeeping):
+    """`x` above 0, and `negative_slope * x` below."""
+
+    default_id, module_generator = "nn_leaky_relu", torch.nn.LeakyReLU
+
+    class Params(params.Params):
+        negative_slope: float = 0.01
+
+
+@builtin
+class Gelu(ShapeKeeping):
+    """`x` times the normal distribution function of `x`."""
+
+    default_id, module_generator = "nn_gelu", torch.nn.GELU
+
+    class Params(params.Params):
+        approximate: Literal["none", "tanh"] = "none"
+
+
+@builtin
+class HardShrink(ShapeKeeping):
+    """0 within `lambd` of 0, and `x` beyond."""
+
+    default_id, module_generator = "nn_hardshrink", torch.nn.Hardshrink
+
+    class Params(params.Params):
+        lambd: float = 0.5
+
+
+@builtin
+class SoftShrink(ShapeKeeping):
+    """`x`, moved towards 0 by up to `lambd`."""
+
+    default_id, module_generator = "nn_softshrink", torch.nn.Softshrink
+
+    class Params(params.Params):
+        lambd: NonNegativeFloat = 0.5
+
+
+@builtin
+class SoftPlus(ShapeKeeping):
+    """`log(1 + exp(beta * x)) / beta`, and `x` where `beta * x` exceeds `threshold`."""
+
+    default_id, module_generator = "nn_softplus", torch.nn.Softplus
+
+    class Params(params.Params):
+        beta: PositiveFloat = 1.0
+        threshold: float = 20.0
+
+
+@builtin
+class Threshold(ShapeKeeping):
+    """`x` above `threshold`, and `value` elsewhere."""
+
+    default_id, module_generator = "nn_threshold", torch.nn.Threshold
+
+    class Params(params.Params):
+        threshold: float
+        value: float
+
+
+@builtin
+class HardTanh(ShapeKeeping):
+    """`x`, held between `min_val` and `max_val`."""
+
+    default_id, module_generator = "nn_hardtanh", torch.nn.Hardtanh
+
+    class Params(params.Params):
+        min_val: float = -1.0
+        max_val: float = 1.0
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        if param_vals.min_val >= param_vals.max_val:
+            raise ParamError(f"{self.id}: min_val must be below max_val, got {param_vals}.")
+
+
+@builtin
+class RandomRelu(ShapeKeeping, FloatLayer):
+    """A leaky ReLU whose slope is drawn between `lower` and `upper` in training, and is their mean after."""
+
+    default_id, module_generator = "nn_rrelu", torch.nn.RReLU
+
+    class Params(params.Params):
+        lower: float = 1 / 8
+        upper: float = 1 / 3
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        if param_vals.lower > param_vals.upper:
+            raise ParamError(f"{self.id}: lower must not be above upper, got {param_vals}.")
+
+
+@builtin
+class ParametricRelu(ShapeKeeping, FloatLayer):
+    """A leaky ReLU that learns its slope: one for all, or one for each entry of axis 1."""
+
+    default_id, module_generator = "nn_prelu", torch.nn.PReLU
+
+    class Params(params.Params):
+        num_parameters: PositiveInt = 1
+        init: float = 0.25
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        if param_vals.num_parameters > 1:
+            assert_ndim(shape, min=2)
+            common_size([param_vals.num_parameters, shape[1]], "num_parameters and the size of axis 1")
+
+
+@builtin
+class Softmax(ShapeKeeping, FloatLayer):
+    """Turns the values along `dim` into shares that sum to 1."""
+
+    default_id = "nn_softmax"
+    module_generator: ClassVar[Callable[..., torch.nn.Module]] = torch.nn.Softmax
+
+    class Params(params.Params):
+        dim: int = -1
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        valid_axis(param_vals.dim, shape)
+
+
+@builtin
+class LogSoftmax(Softmax):
+    """The logarithm of the softmax along `dim`."""
+
+    default_id, module_generator = "nn_log_softmax", torch.nn.LogSoftmax
+
+
+class ReGLU(torch.nn.Module):
+    """The first half of the last axis, times the ReLU of the second."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        value, gate = input.chunk(2, dim=-1)
+        return value * F.relu(gate)
+
+
+class GEGLU(torch.nn.Module):
+    """The first half of the last axis, times the GELU of the second."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        value, gate = input.chunk(2, dim=-1)
+        return value * F.gelu(gate)
+
+
+class _Gated(FloatLayer):
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        shape = shapes_in[0]
+        axis = valid_axis(dict(param_vals).get("dim", -1), shape)
+        assert_not_batch_dim(axis, shape)
+        if not divides(2, shape[axis]):
+            raise ShapeError(f"Axis {axis} is split in halves, so its size must be even, got {shape[axis]}.")
+        return [shape.resized(axis, shape[axis] // 2)]
+
+
+@builtin
+class Glu(_Gated):
+    """The first half of the axis `dim`, times the sigmoid of the second. Halves that axis."""
+
+    default_id, module_generator = "nn_glu", torch.nn.GLU
+
+    class Params(params.Params):
+        dim: int = -1
+
+
+@builtin
+class ReluGated(_Gated):
+    """The first half of the last axis, times the ReLU of the second. Halves that axis."""
+
+    default_id, module_generator = "nn_reglu", ReGLU
+
+
+@builtin
+class GeluGated(_Gated):
+    """The first half of the last axis, times the GELU of the second. Halves that axis."""
+
+    default_id, module_generator = "nn_geglu", GEGLU

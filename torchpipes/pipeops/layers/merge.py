@@ -1,0 +1,171 @@
+"""Layers that join several tensors, or reduce an axis of one."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import ClassVar
+
+import torch
+
+from torchpipes import params
+from torchpipes.graph.channel import channel_names
+from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.graph.weightless import FLOATS
+from torchpipes.params import ParamVals
+from torchpipes.pipeops.control import CountOrAny
+from torchpipes.pipeops.layers.base import (
+    Arguments,
+    Axes,
+    FloatLayer,
+    Method,
+    OptionalTask,
+    builtin,
+    common_dtype,
+    distinct_axes,
+)
+from torchpipes.shapes import (
+    Shape,
+    Shapes,
+    Size,
+    assert_same_ndim,
+    broadcast_shapes,
+    common_size,
+    valid_axis,
+)
+
+
+class VariadicLayer(PipeOpTorch):
+    """A layer with `innum` inputs, or with any number."""
+
+    class Config(params.Params):
+        innum: CountOrAny = 0
+
+    @property
+    def inname(self) -> Sequence[str]:
+        return channel_names("input", self.config.innum)
+
+
+class Sum(torch.nn.Module):
+    """Adds its inputs."""
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return reduce(operator.add, inputs)
+
+
+class Product(torch.nn.Module):
+    """Multiplies its inputs."""
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return reduce(operator.mul, inputs)
+
+
+class Join(torch.nn.Module):
+    """Joins its inputs along an axis, or along a new one."""
+
+    def __init__(self, dim: int, new_axis: bool = False) -> None:
+        super().__init__()
+        self.dim, self.new_axis = dim, new_axis
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return torch.stack(inputs, self.dim) if self.new_axis else torch.cat(inputs, self.dim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, new_axis={self.new_axis}"
+
+
+class _Elementwise(VariadicLayer):
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        return [Shape(broadcast_shapes(shapes_in), common_dtype(shapes_in))]
+
+
+@builtin
+class MergeSum(_Elementwise):
+    """The sum of the inputs. They need the same number of axes, and a known size of 1 stretches."""
+
+    default_id, module_generator = "nn_merge_sum", Sum
+
+
+@builtin
+class MergeProduct(_Elementwise):
+    """The product of the inputs. They need the same number of axes, and a known size of 1 stretches."""
+
+    default_id, module_generator = "nn_merge_prod", Product
+
+
+def _equal_sizes(shapes: Shapes, but_sum: int | None = None) -> list[Size]:
+    assert_same_ndim(shapes)
+    return [
+        sum(sizes) if axis == but_sum else common_size(sizes, f"The sizes on axis {axis}")
+        for axis, sizes in enumerate(zip(*shapes, strict=True))
+    ]
+
+
+@builtin
+class MergeCat(VariadicLayer):
+    """The inputs one after another along the axis `dim`. Their other sizes must be equal."""
+
+    default_id, module_generator = "nn_merge_cat", Join
+
+    class Params(params.Params):
+        dim: int = -1
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        return [Shape(_equal_sizes(shapes_in, valid_axis(param_vals.dim, shapes_in[0])), common_dtype(shapes_in))]
+
+
+@builtin
+class Stack(VariadicLayer):
+    """Inputs of one shape, along a new axis `dim`."""
+
+    default_id, module_generator = "nn_stack", Join
+
+    class Params(params.Params):
+        dim: int
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        sizes = _equal_sizes(shapes_in)
+        sizes.insert(valid_axis(param_vals.dim, sizes, insert=True), len(shapes_in))
+        return [Shape(sizes, common_dtype(shapes_in))]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, new_axis=True)
+
+
+class _Reduction(PipeOpTorch):
+    method: ClassVar[str]
+
+    class Params(params.Params):
+        dim: Axes
+        keepdim: bool = False
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        shape = shapes_in[0]
+        axes = distinct_axes(param_vals.dim, shape)
+        sizes = [
+            1 if axis in axes else size for axis, size in enumerate(shape) if param_vals.keepdim or axis not in axes
+        ]
+        return [Shape(sizes, shape.dtype if shape.dtype in (*FLOATS, torch.int64) else None)]
+
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        return Method(self.method, **param_vals)
+
+
+@builtin
+class ReduceMean(_Reduction, FloatLayer):
+    """The mean over one or several axes."""
+
+    default_id, method = "nn_mean", "mean"
+
+
+@builtin
+class ReduceSum(_Reduction):
+    """The sum over one or several axes."""
+
+    default_id, method = "nn_sum", "sum"
+
+
+@builtin
+class ReduceMax(_Reduction):
+    """The maximum over one or several axes."""
+
+    default_id, method = "nn_max", "amax"

@@ -1,0 +1,77 @@
+"""Recurrent layers over `(batch, length, features)`. The length may be unknown."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import pydantic
+import torch
+from pydantic import Field, PositiveInt
+
+from torchpipes import params
+from torchpipes.graph.torch_op import ShapesOut
+from torchpipes.params import ParamVals
+from torchpipes.pipeops.layers.base import (
+    Arguments,
+    FloatLayer,
+    OptionalTask,
+    builtin,
+)
+from torchpipes.shapes import (
+    Shape,
+    Shapes,
+    assert_known_dims,
+    assert_ndim,
+)
+
+
+class _RecurrentParams(params.Params):
+    hidden_size: PositiveInt
+    num_layers: PositiveInt = 1
+    bias: bool = True
+    dropout: params.Probability = Field(0.0, description="Between stacked layers.")
+    bidirectional: bool = Field(False, description="Doubles the output's last axis.")
+    return_sequences: bool = Field(True, description="If False, only each direction's final state: `(batch, out)`.")
+
+    @pydantic.model_validator(mode="after")
+    def _dropout_has_a_place(self) -> Any:
+        if self.dropout and self.num_layers == 1:
+            raise ValueError('dropout acts between stacked layers; raise num_layers, or add nn("dropout")')
+        return self
+
+
+class _Recurrent(FloatLayer):
+    Params: ClassVar[type[params.Params]] = _RecurrentParams
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        shape = shapes_in[0]
+        assert_ndim(shape, 3)
+        assert_known_dims(shape, -1, "the input features")
+        width = param_vals.hidden_size * (1 + param_vals.bidirectional)
+        return [Shape((*shape[: 1 + param_vals.return_sequences], width), shape.dtype)]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        arguments = dict(param_vals, input_size=shapes_in[0][-1], batch_first=True)
+        del arguments["return_sequences"]
+        return arguments
+
+    def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
+        sequence, width = module(inputs[0])[0], param_vals.hidden_size
+        if param_vals.return_sequences:
+            return sequence
+        if not param_vals.bidirectional:
+            return sequence[:, -1]
+        return torch.cat([sequence[:, -1, :width], sequence[:, 0, width:]], dim=1)
+
+
+@builtin
+class Lstm(_Recurrent):
+    """A long short-term memory: `(batch, length, in) -> (batch, length, hidden_size)`."""
+
+    default_id, module_generator = "nn_lstm", torch.nn.LSTM
+
+
+@builtin
+class Gru(_Recurrent):
+    """A gated recurrent unit: `(batch, length, in) -> (batch, length, hidden_size)`."""
+
+    default_id, module_generator = "nn_gru", torch.nn.GRU

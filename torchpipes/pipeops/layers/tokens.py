@@ -1,0 +1,172 @@
+"""Layers that turn numbers and codes into learned vectors."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+
+from torchpipes import params
+from torchpipes.errors import ParamError, ShapeError
+from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.graph.weightless import INDICES
+from torchpipes.params import ParamVals
+from torchpipes.pipeops.layers.base import (
+    Arguments,
+    FloatLayer,
+    OptionalTask,
+    builtin,
+)
+from torchpipes.shapes import (
+    Shape,
+    Shapes,
+    assert_known_dims,
+    assert_ndim,
+    common_size,
+)
+
+Initialization = Literal["uniform", "normal"]
+
+
+def _token_weights(*sizes: int, initialization: Initialization) -> torch.nn.Parameter:
+    weights, scale = torch.empty(sizes), sizes[-1] ** -0.5
+    return torch.nn.Parameter(
+        weights.uniform_(-scale, scale) if initialization == "uniform" else weights.normal_(0, scale)
+    )
+
+
+@builtin
+class Embedding(PipeOpTorch):
+    """A learned vector for each code: `(...) -> (..., embedding_dim)`."""
+
+    default_id, module_generator = "nn_embedding", torch.nn.Embedding
+    input_dtypes = (INDICES,)
+
+    class Params(params.Params):
+        num_embeddings: PositiveInt
+        embedding_dim: PositiveInt
+        padding_idx: int | None = Field(None, description="A code whose vector stays zero.")
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        count, padding = param_vals.num_embeddings, param_vals.padding_idx
+        if padding is not None and not -count <= padding < count:
+            raise ParamError(f"{self.id}: padding_idx={padding} is not among the {count} codes.")
+        return [(*shapes_in[0], param_vals.embedding_dim)]
+
+
+class _TokenParams(params.Params):
+    d_token: PositiveInt
+    bias: bool = True
+    initialization: Initialization = "uniform"
+
+
+class NumericTokenizer(torch.nn.Module):
+    """Each feature scales a vector of its own."""
+
+    def __init__(self, n_features: int, d_token: int, bias: bool, initialization: Initialization) -> None:
+        super().__init__()
+        self.weight = _token_weights(n_features, d_token, initialization=initialization)
+        self.bias = _token_weights(n_features, d_token, initialization=initialization) if bias else None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        tokens = input.unsqueeze(-1) * self.weight
+        return tokens if self.bias is None else tokens + self.bias
+
+
+@builtin
+class TokenizerNum(FloatLayer):
+    """A token for each number: `(batch, features) -> (batch, features, d_token)`."""
+
+    default_id, module_generator = "nn_tokenizer_num", NumericTokenizer
+    Params = _TokenParams
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        assert_ndim(shapes_in[0], 2)
+        assert_known_dims(shapes_in[0], 1, "the features")
+        return [Shape((*shapes_in[0], param_vals.d_token), shapes_in[0].dtype)]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, n_features=shapes_in[0][1])
+
+
+class CategoricalTokenizer(torch.nn.Module):
+    """Each level has a vector, all in one table. A code that is no level has the zero vector."""
+
+    cardinalities: torch.Tensor
+    offsets: torch.Tensor
+
+    def __init__(self, cardinalities: Sequence[int], d_token: int, bias: bool, initialization: Initialization) -> None:
+        super().__init__()
+        counts = torch.tensor(cardinalities, dtype=torch.int64)
+        self.register_buffer("cardinalities", counts)
+        self.register_buffer("offsets", counts.cumsum(0) - counts)
+        self.weight = _token_weights(max(sum(cardinalities), 1), d_token, initialization=initialization)
+        self.bias = _token_weights(len(cardinalities), d_token, initialization=initialization) if bias else None
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_level = (input >= 0) & (input < self.cardinalities)
+        tokens = F.embedding((input + self.offsets) * is_level, self.weight) * is_level.unsqueeze(-1)
+        return tokens if self.bias is None else tokens + self.bias
+
+
+@builtin
+class TokenizerCateg(PipeOpTorch):
+    """A token for each category code: `(batch, features) -> (batch, features, d_token)`.
+
+    A missing or new level gets its feature's bias alone.
+    """
+
+    default_id, module_generator = "nn_tokenizer_categ", CategoricalTokenizer
+    input_dtypes = (INDICES,)
+
+    class Params(_TokenParams):
+        cardinalities: tuple[PositiveInt, ...] | None = Field(
+            None, description="Each feature's number of levels. By default, from the task."
+        )
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        shape, count = shapes_in[0], len(self._cardinalities(param_vals, task))
+        assert_ndim(shape, 2)
+        common_size([shape[1], count], "The numbers of features and of cardinalities")
+        return [(shape[0], count, param_vals.d_token)]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, cardinalities=self._cardinalities(param_vals, task))
+
+    def _cardinalities(self, param_vals: ParamVals, task: OptionalTask) -> Sequence[int]:
+        if param_vals.cardinalities is not None:
+            return tuple(param_vals.cardinalities)
+        if task is None:
+            raise ShapeError("The numbers of levels come from a task. Pass task=, or set cardinalities.")
+        return [len(column.levels) for column in task.columns.values() if column.is_categorical]
+
+
+class AppendedToken(torch.nn.Module):
+    """Appends one learned token to each sequence."""
+
+    def __init__(self, d_token: int, initialization: Initialization) -> None:
+        super().__init__()
+        self.weight = _token_weights(d_token, initialization=initialization)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return torch.cat([input, self.weight.expand(input.size(0), 1, -1)], dim=1)
+
+
+@builtin
+class ClsToken(FloatLayer):
+    """Appends a learned token: `(batch, length, d) -> (batch, length + 1, d)`."""
+
+    default_id, module_generator = "nn_ft_cls", AppendedToken
+
+    class Params(params.Params):
+        initialization: Initialization = "uniform"
+
+    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
+        shape = shapes_in[0]
+        assert_ndim(shape, 3)
+        assert_known_dims(shape, -1, "a token")
+        return [shape.resized(1, shape[1] + 1)]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, d_token=shapes_in[0][-1])

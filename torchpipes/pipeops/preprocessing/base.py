@@ -1,0 +1,105 @@
+"""The bases of preprocessing ops, for users' own too."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, get_args
+
+from pydantic import Field
+
+from torchpipes import params
+from torchpipes.data.column import Column, Kind
+from torchpipes.data.frames import require_columns
+from torchpipes.data.selectors import SelectorParam
+from torchpipes.data.task import Task
+from torchpipes.errors import DataError, listing
+from torchpipes.graph.pipeop import PipeOp
+from torchpipes.registry.lookups import mlr_pipeops
+
+builtin = mlr_pipeops.builtin
+
+
+class ColumnParams(params.Params):
+    """The parameter that all preprocessing ops have."""
+
+    affect_columns: SelectorParam | None = Field(
+        None, description="A selector or names. Of those, the op takes the kinds that it can work on."
+    )
+
+
+class PipeOpPreprocess(PipeOp):
+    """Replaces some features by others. A subclass defines `_fit` and `_transform`.
+
+    Both get the task with only the affected features: those of `kinds` that `affect_columns` chooses.
+    """
+
+    kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
+    Params: ClassVar[type[params.Params]] = ColumnParams
+
+    input_types = output_types = (Task, Task)
+
+    def _fit(self, task: Task) -> Any:
+        """What to learn from the training rows."""
+        return None
+
+    def _transform(self, task: Task, learned: Any) -> Mapping[str, Column]:
+        """The features that take the place of the affected ones."""
+        raise NotImplementedError(f"{type(self).__name__} must define _transform.")
+
+    def _train(self, inputs: list[Task]) -> list[Task]:
+        task = inputs[0]
+        selector = dict(self.param_vals).get("affect_columns")
+        chosen = task if selector is None else task.select(selector(task))
+        affected = task.with_columns({name: one for name, one in chosen.columns.items() if self._affects(one)})
+        self.state = {"features": affected.feature_names, "learned": self._fit(affected) if affected.columns else None}
+        return [self._applied(task, is_training=True)]
+
+    def _predict(self, inputs: list[Task]) -> list[Task]:
+        return [self._applied(inputs[0], is_training=False)]
+
+    def _affects(self, column: Column) -> bool:
+        return column.kind in self.kinds
+
+    def _applied(self, task: Task, is_training: bool) -> Task:
+        affected = trained_columns(task, self.state["features"], self.kinds)
+        if not affected:
+            return task
+        replacements = self._replacements(task.with_columns(affected), is_training)
+        columns: dict[str, Column] = {}
+        for name, column in task.columns.items():
+            for new_name, new in replacements.get(name, {}).items() if name in affected else [(name, column)]:
+                if new_name in columns:
+                    raise DataError(f"The new feature {new_name!r} has the name of another. Rename that column.")
+                columns[new_name] = new
+        return task.with_columns(columns)
+
+    def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
+        """The new features, by the name of the old one at whose place they go."""
+        return {task.feature_names[0]: self._transform(task, self.state["learned"])}
+
+
+class PipeOpColumnwise(PipeOpPreprocess):
+    """Works on each affected feature alone. A subclass defines `_fit_column` and `_transform_column`."""
+
+    def _fit_column(self, name: str, column: Column) -> Any:
+        """What to learn from one feature's training rows."""
+        return None
+
+    def _transform_column(self, name: str, column: Column, learned: Any) -> Mapping[str, Column]:
+        """The features that take its place. `column.map` makes them without copying."""
+        raise NotImplementedError(f"{type(self).__name__} must define _transform_column.")
+
+    def _fit(self, task: Task) -> dict[str, Any]:
+        return {name: self._fit_column(name, column) for name, column in task.columns.items()}
+
+    def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
+        learned = self.state["learned"]
+        return {name: self._transform_column(name, column, learned[name]) for name, column in task.columns.items()}
+
+
+def trained_columns(task: Task, names: Collection[str], kinds: Collection[Kind]) -> dict[str, Column]:
+    """The features that an op was trained on, which must be there and of its kinds."""
+    available = task.columns
+    require_columns(names, available, "feature")
+    columns = {name: available[name] for name in names}
+    if changed := [name for name, column in columns.items() if column.kind not in kinds]:
+        raise DataError(f"The features {listing(changed)} have another type than in training.")
+    return columns

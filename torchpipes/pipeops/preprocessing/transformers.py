@@ -1,0 +1,119 @@
+"""Transformations of several features together."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import pydantic
+import torch
+from pydantic import Field, PositiveInt
+
+from torchpipes import params
+from torchpipes.data.column import NUMBERS, Array, Column
+from torchpipes.data.frames import as_frame
+from torchpipes.data.inputs import Input
+from torchpipes.data.reading import read_column, read_column_like
+from torchpipes.data.task import Task
+from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpPreprocess, builtin
+from torchpipes.pipeops.preprocessing.scaling import center_and_scale, standardised
+
+_ROWS = 16384
+
+
+@builtin
+class Pca(PipeOpPreprocess):
+    """Replaces numbers by their principal components, `PC1`, `PC2`, and so on."""
+
+    default_id, kinds = "pca", NUMBERS
+
+    class Params(ColumnParams):
+        center: bool = True
+        scale: bool = False
+        rank: PositiveInt | None = Field(None, description="How many components to keep. By default, all.")
+
+    def _fit(self, task: Task) -> tuple[list[tuple[float, float]], Array]:
+        values = self.param_vals
+        moments = [center_and_scale(column.present()) for column in task.columns.values()]
+        moments = [(center * values.center, scale if values.scale else 1.0) for center, scale in moments]
+        variances, directions = np.linalg.eigh(sum(block.T @ block for block in self._blocks(task, moments)))
+        # A direction in which the training rows do not vary is arbitrary, so it stays at zero.
+        directions = (directions * (variances > 1e-12 * variances.max()))[:, ::-1][:, : values.rank]
+        signs = np.sign(directions[np.abs(directions).argmax(axis=0), range(directions.shape[1])])
+        return moments, directions * signs
+
+    def _transform(self, task: Task, learned: Any) -> Mapping[str, Column]:
+        moments, directions = learned
+        scores = np.hstack([(directions.T @ block.T).astype(np.float32) for block in self._blocks(task, moments)])
+        return {f"PC{number}": Column("numeric", values) for number, values in enumerate(scores, start=1)}
+
+    def _blocks(self, task: Task, moments: list[tuple[float, float]]) -> Iterable[Array]:
+        columns = {
+            name: column.map(partial(standardised, center=center, scale=scale))
+            for (name, column), (center, scale) in zip(task.columns.items(), moments, strict=True)
+        }
+        for start in range(0, task.nrow, _ROWS):
+            yield Input(columns, torch.float64).read(start, min(start + _ROWS, task.nrow)).numpy()
+
+
+@cache
+def _untyped_params(names: tuple[str, ...]) -> type[params.Params]:
+    fields: dict[str, Any] = dict.fromkeys(names, (Any, Field(None, description="By default, the transformer's own.")))
+    return pydantic.create_model("Params", __base__=ColumnParams, **fields)
+
+
+def _unfitted(transformer: Any) -> Any:
+    import sklearn.base
+
+    if (
+        isinstance(transformer, type)
+        or not hasattr(transformer, "fit_transform")
+        or not hasattr(transformer, "transform")
+    ):
+        raise ValueError("input should be an object with fit_transform and transform, such as PowerTransformer()")
+    return sklearn.base.clone(transformer)
+
+
+@builtin
+class SklearnTransformer(PipeOpPreprocess):
+    """Any scikit-learn transformer: `po("sklearn", PowerTransformer(), affect_columns=["income"])`.
+
+    It gets a frame of the affected features, and the target. Its parameters are the op's.
+    """
+
+    default_id = "sklearn"
+
+    class Config(params.Params):
+        transformer: Annotated[Any, pydantic.AfterValidator(_unfitted)]
+
+    def _schema(self) -> type[params.Params]:
+        return _untyped_params(tuple(self.config.transformer.get_params(deep=False)))
+
+    def _fit(self, task: Task) -> Any:
+        changed = {name: value for name, value in self.param_set.values.items() if name != "affect_columns"}
+        return _unfitted(self.config.transformer).set_params(**changed)
+
+    def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
+        transformer, frame = self.state["learned"], task.data(cols=task.feature_names).reset_index(drop=True)
+        # fit_transform is not fit and then transform: a target encoder uses it to keep the target from leaking.
+        result = (
+            transformer.fit_transform(frame, task.truth().to_numpy()) if is_training else transformer.transform(frame)
+        )
+        table = as_frame(result.toarray() if hasattr(result, "toarray") else result)
+        if is_training:
+            columns = [read_column(name, series) for name, series in table.items()]  # type: ignore[arg-type]
+            names = self._names(transformer, table, isinstance(result, pd.DataFrame))
+            self.state["outputs"] = task.with_columns(dict(zip(names, columns, strict=True))).schema().columns.copy()  # type: ignore[attr-defined]
+        outputs = zip(self.state["outputs"].items(), table.items(), strict=True)
+        return {
+            task.feature_names[0]: {name: read_column_like(name, series, like) for (name, like), (_, series) in outputs}
+        }
+
+    def _names(self, transformer: Any, table: pd.DataFrame, is_named: bool) -> list[str]:
+        if is_named:
+            return list(table.columns)
+        try:
+            return [str(name) for name in transformer.get_feature_names_out()]
+        except AttributeError:  # also from a pipeline, which has the method even if a step lacks it
+            return [f"{self.id}.{number}" for number in range(table.shape[1])]
