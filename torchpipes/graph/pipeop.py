@@ -12,7 +12,11 @@ from torchpipes.graph.ids import valid_id
 from torchpipes.params.schema import format_values, short_repr
 
 if TYPE_CHECKING:
+    import torch
+
+    from torchpipes.data.task import Task
     from torchpipes.graph.graph import Graph, GraphLike
+    from torchpipes.graph.summary import Summary
 
 
 class Chainable:
@@ -83,6 +87,14 @@ class PipeOp(params.Configurable, Chainable):
         if self.state is None:
             raise GraphError(f"{self.id} must be trained before it can predict.")
         return self._run("predict", self._predict, inputs)
+
+    def to_module(self, shapes_in: Any = None, task: Task | None = None) -> torch.fx.GraphModule:
+        """`Graph.to_module` for a graph of this op alone."""
+        return (self >> None).to_module(shapes_in, task)
+
+    def summary(self, shapes_in: Any = None, task: Task | None = None) -> Summary:
+        """`Graph.summary` for a graph of this op alone."""
+        return (self >> None).summary(shapes_in, task)
 
     def part_names(self) -> list[str]:
         """What the op holds, such as a loss or a block's ops, for printing."""
