@@ -97,11 +97,11 @@ def compare(n_rows, repeats):
         "peer": lambda: [fitted["peer"].predict_proba(row) for _ in range(20)],
     }
     ours, peer = (50 * time for time in medians(one_row, 7).values())
-    fit = seconds["task"] + seconds["our fit"]
+    fit, their_fit = seconds["task"] + seconds["our fit"], seconds["their fit"]
     prediction, theirs = seconds["our prediction"], seconds["their prediction"]
     return [
         f"{n_rows:,}",
-        f"{seconds['task']:.2f} + {seconds['our fit']:.2f} / {seconds['their fit']:.2f} s ({fit / seconds['their fit']:.2f})",
+        f"{seconds['task']:.2f} + {seconds['our fit']:.2f} / {their_fit:.2f} s ({fit / their_fit:.2f})",
         f"{prediction:.2f} / {theirs:.2f} s ({prediction / theirs:.2f})",
         f"{ours:.1f} / {peer:.1f} ms ({ours / peer:.2f})",
         f"{memory[0]:.2f} / {memory[1]:.2f}",

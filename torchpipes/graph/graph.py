@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError, listing, suggestion
 from torchpipes.graph.blueprint import Blueprint
+from torchpipes.graph.bulk import collector_paused
 from torchpipes.graph.channel import NO_OP, VARARG, channel_names
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors, require_features_taken
 from torchpipes.graph.pipeop import Chainable, PipeOp
@@ -257,7 +258,8 @@ class Graph(Chainable):
             shapes_in, task = None, shapes_in
         if shapes_in is not None:
             starts = self._start_descriptors(shapes_in, task)
-            return starts, self.clone().flow(starts if len(starts) > 1 else starts[0], visit)
+            with collector_paused():
+                return starts, self.clone().flow(starts if len(starts) > 1 else starts[0], visit)
         if task is None:
             raise GraphError("Pass the shapes of the inputs, such as [(None, 4)], or a task.")
         with seeded(0):  # preprocessing may draw random numbers, and looking must change nothing

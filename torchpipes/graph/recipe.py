@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
+from torchpipes.graph.bulk import collector_paused
 from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.layer import Layer, Source, upstream
 from torchpipes.graph.verify import checked_forward
@@ -34,6 +35,7 @@ class Recipe:
     def input_ids(self) -> list[str]:
         return [layer.id for layer in self.inputs]
 
+    @collector_paused()
     def build(self) -> torch.fx.GraphModule:
         """A straight-line module of fresh layers, which are named after the ops."""
         root, graph = torch.nn.Module(), torch.fx.Graph()

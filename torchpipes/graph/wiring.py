@@ -11,6 +11,7 @@ import networkx as nx
 
 from torchpipes.errors import GraphError, suggestion
 from torchpipes.graph.blueprint import Blueprint, Port
+from torchpipes.graph.bulk import collector_paused
 from torchpipes.graph.channel import VARARG, Channel, check_connection
 from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.pipeop import PipeOp
@@ -56,6 +57,7 @@ class Wiring:
         self._numbering = Numbering()
         self._fed: set[tuple[str, str]] = set()
 
+    @collector_paused()
     def add(self, blueprint: Blueprint) -> list[str]:
         """Add copies of a blueprint's ops, with repeated default ids numbered. Returns their ids."""
         ops, links = blueprint.unfold()
