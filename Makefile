@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/installed
 	$(BIN)/python examples/iris.py
@@ -15,8 +15,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
+
 bench: .venv/installed
+	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BIN)/python benchmarks/graphs.py
+	$(BIN)/python benchmarks/tables.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
