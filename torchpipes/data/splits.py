@@ -31,38 +31,71 @@ def partition(task: Task, ratio: float | Sequence[float] = 0.67, seed: int | Non
     return Split(*(np.sort(task.row_ids[part]) for part in parts))
 
 
-def split_positions(task: Task, ratios: list[float], rng: np.random.Generator) -> list[Array]:
-    """Positions of the rows in one part for each ratio, and in a last part for the rest.
+class _Units(NamedTuple):
+    """What stays together: a group, or else a row with its copies, as after a bootstrap.
 
-    scikit-learn's splitters refuse a class of one row, and none both stratifies and keeps groups.
-    Copies of one row, as after a bootstrap, stay together like a group.
+    scikit-learn's splitters know nothing of copies, and refuse or warn of a class with few rows.
     """
-    _, first_row, unit_of_row, unit_sizes = np.unique(
-        task.row_ids if task.groups is None else task.groups,
-        return_index=True,
-        return_inverse=True,
-        return_counts=True,
-    )
-    n_units, n_parts = len(unit_sizes), len(ratios) + 1
-    if n_units < n_parts:
-        kind = "rows" if task.groups is None else "groups"
-        raise DataError(f"The task {task.id!r} has too few {kind} ({n_units}) for {n_parts} parts.")
-    strata = task.strata()
-    order = _interleave(np.zeros(n_units, int) if strata is None else strata[first_row] + 1, rng)
-    rows_so_far = unit_sizes[order].cumsum()
+
+    of_row: Array
+    sizes: Array
+    strata: Array  # that of each unit's first row
+    row_strata: Array
+
+    @classmethod
+    def of(cls, task: Task, n_parts: int) -> "_Units":
+        labels = task.row_ids if task.groups is None else task.groups
+        _, first_row, of_row, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+        if len(sizes) < n_parts:
+            kind = "rows" if task.groups is None else "groups"
+            raise DataError(f"The task {task.id!r} has too few {kind} ({len(sizes)}) for {n_parts} parts.")
+        strata = task.strata()
+        strata = np.zeros(task.nrow, int) if strata is None else np.unique(strata, return_inverse=True)[1]
+        return cls(of_row, sizes, strata[first_row], strata)
+
+
+def split_positions(task: Task, ratios: list[float], rng: np.random.Generator) -> list[Array]:
+    """Positions of the rows in one part for each ratio, and in a last part for the rest."""
+    n_parts = len(ratios) + 1
+    units = _Units.of(task, n_parts)
+    n_units, order = len(units.sizes), _interleave(units.strata, rng)
+    rows_so_far = units.sizes[order].cumsum()
     cuts = [0]
     for number, share in enumerate(np.cumsum(ratios), start=1):
         nearest = int(np.abs(rows_so_far - round(share * task.nrow)).argmin()) + 1
         cuts.append(min(max(nearest, cuts[-1] + 1), n_units - n_parts + number))
     part_of_unit = np.empty(n_units, int)
     part_of_unit[order] = np.searchsorted(cuts[1:], np.arange(n_units), side="right")
-    return [np.flatnonzero(part_of_unit[unit_of_row] == part) for part in range(n_parts)]
+    return [np.flatnonzero(part_of_unit[units.of_row] == part) for part in range(n_parts)]
+
+
+def _sorted_at_random(keys: Array, rng: np.random.Generator) -> Array:
+    """The order that sorts `keys`, with equal ones shuffled."""
+    shuffled = rng.permutation(len(keys))
+    return shuffled[np.argsort(keys[shuffled], kind="stable")]
+
+
+def _fold_of_row(units: _Units, n_folds: int, rng: np.random.Generator) -> Array:
+    """Folds of like size and like shares of the strata."""
+    fold_of_unit = np.empty(len(units.sizes), int)
+    if units.sizes.max() == 1:
+        fold_of_unit[_sorted_at_random(units.strata, rng)] = np.arange(len(units.sizes)) % n_folds
+        return fold_of_unit[units.of_row]
+    # From the largest on, each unit goes to the fold that has the least of its strata.
+    totals = np.bincount(units.row_strata)
+    contents = np.zeros((len(units.sizes), len(totals)))
+    np.add.at(contents, (units.of_row, units.row_strata), 1)
+    filled = np.zeros((n_folds, len(totals)))
+    for unit in _sorted_at_random(-units.sizes, rng):
+        fold = np.lexsort((filled.sum(axis=1), filled @ (contents[unit] / totals)))[0]
+        filled[fold] += contents[unit]
+        fold_of_unit[unit] = fold
+    return fold_of_unit[units.of_row]
 
 
 def _interleave(strata: Array, rng: np.random.Generator) -> Array:
     """A random order in which every stretch has the strata's shares, and each stratum appears early."""
-    shuffled = rng.permutation(len(strata))
-    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    by_stratum = _sorted_at_random(strata, rng)
     sizes = np.bincount(strata)
     stratum = strata[by_stratum]
     rank = np.arange(len(strata)) - (sizes.cumsum() - sizes)[stratum]
@@ -107,14 +140,54 @@ class CrossValidation(Resampling):
         folds: Annotated[int, pydantic.Field(ge=2)] = 10
 
     def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
-        from sklearn.model_selection import GroupKFold, KFold, StratifiedGroupKFold, StratifiedKFold
+        n_folds = self.param_vals.folds
+        folds = _fold_of_row(_Units.of(task, n_folds), n_folds, rng)
+        for fold in range(n_folds):
+            yield np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
 
-        strata = task.strata()
-        splitters = (KFold, GroupKFold) if strata is None else (StratifiedKFold, StratifiedGroupKFold)
-        splitter = splitters[task.groups is not None](
-            self.param_vals.folds, shuffle=True, random_state=int(rng.integers(2**32))
-        )
-        try:
-            yield from splitter.split(task.row_ids, strata, task.groups)
-        except ValueError as error:
-            raise DataError(f"{self.id}: {error}") from error
+
+@mlr_resamplings.builtin
+class RepeatedCrossValidation(CrossValidation):
+    """`repeats` cross-validations, each with other folds."""
+
+    default_id = "repeated_cv"
+
+    class Params(CrossValidation.Params):
+        repeats: pydantic.PositiveInt = 10
+
+    def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
+        for _ in range(self.param_vals.repeats):
+            yield from super()._positions(task, rng)
+
+
+@mlr_resamplings.builtin
+class Subsampling(Holdout):
+    """`repeats` holdout splits."""
+
+    default_id = "subsampling"
+
+    class Params(Holdout.Params):
+        repeats: pydantic.PositiveInt = 30
+
+    def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
+        for _ in range(self.param_vals.repeats):
+            yield from super()._positions(task, rng)
+
+
+@mlr_resamplings.builtin
+class Bootstrap(Resampling):
+    """Trains on rows, or whole groups, drawn with replacement, and tests on those that were not drawn."""
+
+    default_id = "bootstrap"
+
+    class Params(params.Params):
+        ratio: pydantic.PositiveFloat = pydantic.Field(1.0, description="The number of draws, as a share of the rows.")
+        repeats: pydantic.PositiveInt = 30
+
+    def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
+        units = _Units.of(task, 2)
+        pools = [np.flatnonzero(units.strata == stratum) for stratum in np.unique(units.strata)]
+        for _ in range(self.param_vals.repeats):
+            drawn = [rng.choice(pool, max(round(self.param_vals.ratio * len(pool)), 1)) for pool in pools]
+            copies = np.bincount(np.concatenate(drawn), minlength=len(units.sizes))[units.of_row]
+            yield np.arange(task.nrow).repeat(copies), np.flatnonzero(copies == 0)
