@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 
 from torchpipes import params
+from torchpipes.data.column import ALL
 from torchpipes.errors import DataError, ParamError, listing
 from torchpipes.params.signature import named_arguments
 from torchpipes.registry.lookups import mlr_measures, msr
@@ -33,6 +34,8 @@ class Measure(params.Configurable):
         self.check_task(prediction.task)
         if not len(prediction):
             raise DataError(f"{self.id}: there are no rows to score.")
+        if prediction.task.weights is not None and not prediction.task.weights.any():
+            raise DataError(f"{self.id}: all rows to score have the weight 0.")
         return float(self._score(prediction))
 
     def check_task(self, task: Task) -> None:
@@ -99,23 +102,47 @@ def _weights(metric: Callable[..., Any], prediction: Prediction) -> dict[str, An
 
 
 def _apply_sklearn(metric: Callable[..., Any], prediction: Any, predict_type: PredictType, **options: Any) -> float:
-    """Call a metric with classes as codes. With two classes, 1 is the positive one, as it expects."""
     task = prediction.task
-    if task.task_type != "classif":
+    if task.task_type == "classif":
+        truth, predicted, coded = _as_codes(metric, prediction, predict_type)
+        options = {**coded, **options}
+    else:
         truth = np.asarray(task.truth(), dtype=float)
         predicted = np.asarray(getattr(prediction, predict_type), dtype=float).reshape(truth.shape)
-    elif predict_type == "prob":
-        truth, predicted = task.known_class_codes(), prediction.values
-        if task.is_binary:
-            truth, predicted = (truth == task.positive_code).astype(int), predicted[:, task.positive_code]
+    return float(metric(truth, predicted, **options, **_weights(metric, prediction)))
+
+
+def _as_codes(
+    metric: Callable[..., Any], prediction: Any, predict_type: PredictType
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The truth, the prediction and a metric's options that name classes, all with classes as codes.
+
+    Codes keep the classes' order, which scikit-learn would sort. Of two classes, 1 is the positive one.
+    """
+    task = prediction.task
+    options: dict[str, Any] = {}
+    bound = metric.keywords if isinstance(metric, functools.partial) else {}
+
+    def code_of(label: Any) -> int:
+        if label not in task.class_names:
+            raise ParamError(f"The metric names the class {label!r}, but the classes are {listing(task.class_names)}.")
+        return int(task.class_names.index(label))
+
+    positive = task.positive_code
+    if bound.get("pos_label") is not None:
+        positive, options["pos_label"] = code_of(bound["pos_label"]), 1
+
+    def coded(codes: Any) -> Any:
+        return np.equal(codes, positive).astype(int) if task.is_binary else codes
+
+    if predict_type == "prob":
         if "labels" in named_arguments(metric):
             options["labels"] = np.arange(len(task.classes))
-    elif task.is_binary:
-        pair = task.known_class_codes(), prediction.response_codes()
-        truth, predicted = ((codes == task.positive_code).astype(int) for codes in pair)
-    else:
-        truth, predicted = task.class_codes(), prediction.response_codes()
-    return float(metric(truth, predicted, **options, **_weights(metric, prediction)))
+        return coded(task.known_class_codes()), prediction.values[:, positive if task.is_binary else ALL], options
+    if bound.get("labels") is not None:
+        options["labels"] = coded([code_of(label) for label in bound["labels"]])
+    truth = task.known_class_codes() if task.is_binary else task.class_codes()
+    return coded(truth), coded(prediction.response_codes()), options
 
 
 class _Builtin(Measure):
@@ -157,7 +184,7 @@ class BalancedAccuracy(_Builtin):
     default_id, metric, minimize = "classif.bacc", "recall_score", False
 
     def _options(self, task: Any) -> dict[str, Any]:
-        codes = task.class_codes()
+        codes = task.class_codes()[ALL if task.weights is None else task.weights > 0]
         return {"average": "macro", "labels": np.unique(codes == task.positive_code if task.is_binary else codes)}
 
 
@@ -174,12 +201,19 @@ class LogLoss(_Builtin):
 
 
 class Auc(_Builtin):
-    """The area under the ROC curve; with more than two classes, the mean of each against the rest."""
+    """The area under the ROC curve; with more than two classes, the mean of each true one against the rest."""
 
-    default_id, metric, minimize, predict_type = "classif.auc", "roc_auc_score", False, "prob"
+    default_id, minimize, predict_type = "classif.auc", False, "prob"
 
-    def _options(self, task: Any) -> dict[str, Any]:
-        return {"multi_class": "ovr"}
+    def _score(self, prediction: Any) -> float:
+        from sklearn.metrics import roc_auc_score
+
+        # scikit-learn's own mean is NaN as soon as a fold lacks one class.
+        areas = [
+            roc_auc_score(is_true, prob, sample_weight=prediction.task.weights)
+            for is_true, prob in prediction.one_against_rest().values()
+        ]
+        return float(np.mean(areas))
 
 
 class Brier(_Builtin):
@@ -192,8 +226,7 @@ class _PerClass(_Builtin):
     minimize = False
 
     def _options(self, task: Any) -> dict[str, Any]:
-        is_binary = task.task_type == "classif" and task.is_binary
-        return {"average": "binary" if is_binary else "macro", "zero_division": 0.0, **self.param_vals}
+        return {"average": "binary" if task.output_dim == 1 else "macro", "zero_division": 0.0, **self.param_vals}
 
 
 class F1(_PerClass):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchpipes.data.task_types import numeric_truth
+from torchpipes.errors import DataError
 from torchpipes.figures import BLUE, GREY, Figure, literal
 
 if TYPE_CHECKING:
@@ -14,13 +15,15 @@ if TYPE_CHECKING:
 
 _MAX_NUMBERED_CLASSES = 30
 _MAX_POINTS = 5000
+_N_COLOURS = 10  # after these, matplotlib repeats itself and a legend would mislead
 
 
 def plot_confusion(prediction: PredictionClassif) -> Figure:
     """The confusion matrix, shaded by each true class's shares."""
     counts = prediction.confusion.to_numpy()
     labels = [literal(label) for label in prediction.task.class_names]
-    side = min(3 + 0.35 * len(labels), 14)
+    margin = 0.08 * max(map(len, labels)) if len(labels) <= _MAX_NUMBERED_CLASSES else 0
+    side = min(3 + 0.35 * len(labels), 14) + margin
     figure = Figure((side, side), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted", ylabel="true")
     shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1e-300)
@@ -38,14 +41,21 @@ def plot_roc(prediction: PredictionClassif) -> Figure:
     """The ROC curve of the positive class, or of each class against the rest."""
     from sklearn.metrics import auc, roc_curve
 
-    task, figure = prediction.task, Figure((5, 5), layout="constrained")
+    if len(np.unique(prediction.task.class_codes())) < 2:
+        raise DataError("A ROC curve needs rows of two classes, but these all have the same.")
+    figure = Figure((5, 5), layout="constrained")
     axes = figure.add_subplot(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
-    truth, curves = task.known_class_codes(), {}
-    for code in [task.positive_code] if task.is_binary else np.unique(truth):
-        false, true, _ = roc_curve(truth == code, prediction.values[:, code], sample_weight=task.weights)
-        curves[f"{literal(task.class_names[code])} (AUC {auc(false, true):.3f})"] = axes.plot(false, true)[0]
-    axes.legend(curves.values(), curves, loc="lower right")
+    curves = {}
+    for label, (is_true, prob) in prediction.one_against_rest().items():
+        false, true, _ = roc_curve(is_true, prob, sample_weight=prediction.task.weights)
+        curves[f"{literal(label)} (AUC {auc(false, true):.3f})"] = axes.plot(false, true)[0]
+    if len(curves) <= _N_COLOURS:
+        axes.legend(curves.values(), curves, loc="lower right")
+    else:
+        for curve in curves.values():
+            curve.set(color=BLUE, alpha=0.4, linewidth=1)
+        axes.set_title(f"{len(curves)} classes, mean AUC {prediction.score('classif.auc'):.3f}")
     return figure
 
 

@@ -49,7 +49,9 @@ class Prediction:
         """The score under a measure, its key or a metric function. A list gives a dict by id."""
         if isinstance(measures, list | tuple):
             return {measure.id: measure.score(self) for measure in as_measures(measures)}
-        return as_measure(measures or self.task.default_measure).score(self)
+        if measures is None and self.task.default_measure is None:
+            raise ParamError(f"A {self.task.task_type!r} task has no default measure. Pass one, or a function.")
+        return as_measure(measures or type(self.task).default_measure).score(self)
 
     def to_frame(self) -> pd.DataFrame:
         """The truth, if there is one, beside all that was predicted."""
@@ -140,6 +142,12 @@ class PredictionClassif(ProbabilisticPrediction):
         if not self.task.is_binary:
             raise ParamError(f"A threshold needs two classes, but there are {len(self.task.classes)}.")
         return super().with_threshold(threshold)
+
+    def one_against_rest(self) -> dict[Any, tuple[Array, Array]]:
+        """For the positive class, or for each true one of more: which rows have it, and its probabilities."""
+        task, truth = self.task, self.task.known_class_codes()
+        codes = [task.positive_code] if task.is_binary else np.flatnonzero(np.bincount(truth, task.weights))
+        return {task.class_names[code]: (truth == code, self.values[:, code]) for code in codes}
 
     @property
     def confusion(self) -> pd.DataFrame:
