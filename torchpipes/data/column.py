@@ -26,7 +26,8 @@ class Column:
     """A view that copies nothing until it is read, and then only the part that is asked for.
 
     Numbers are NaN where missing, dates are seconds since 1970 on the clock of `timezone`, and
-    categories are positions in `levels`, or -1 where missing.
+    categories are positions in `levels`, or -1 where missing. The levels of a `category` column
+    are `declared`: their spaces count, and a blank one is a level.
     """
 
     kind: Kind
@@ -35,6 +36,7 @@ class Column:
     timezone: Any = None
     rows: Array | None = None
     steps: tuple[Callable[[Array], Array], ...] = ()
+    declared: bool = False
 
     def __len__(self) -> int:
         return len(self.data if self.rows is None else self.rows)
@@ -44,7 +46,7 @@ class Column:
         return self.kind in CATEGORIES
 
     def read(self, part: slice = ALL) -> Array:
-        """The values of all rows, or of a slice. May share memory with the user's frame."""
+        """The values of all rows, or of a slice. They are read-only if they share the task's memory."""
         values = self.data[part if self.rows is None else self.rows[part]]
         for step in self.steps:
             values = step(values)

@@ -10,6 +10,8 @@ import pandas as pd
 
 from torchpipes.errors import DataError, listing, suggestion
 
+UNNAMED = "Unnamed: "  # how pandas.read_csv begins the name of a column without a header
+
 
 def as_frame(data: Any) -> pd.DataFrame:
     """A pandas, polars or Arrow table, an array, a dict of columns or a list of rows, as a frame."""
@@ -43,7 +45,10 @@ def _from_plain(data: Any) -> pd.DataFrame:
 def _from_other_library(data: Any) -> pd.DataFrame:
     import narwhals as nw
 
-    table = nw.from_native(data, eager_only=True, pass_through=True)
+    try:
+        table = nw.from_native(data, eager_only=True, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"Column names occur more than once. Rename or drop them. {error}") from error
     if not isinstance(table, nw.DataFrame):
         raise DataError(
             f"Expected a pandas, polars or Arrow table or a numpy array, got {type(data).__name__}. "
@@ -62,7 +67,7 @@ def _from_other_library(data: Any) -> pd.DataFrame:
         if dtype == nw.Datetime and dtype.time_zone:
             utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
             return pd.DatetimeIndex(utc, tz="UTC").tz_convert(dtype.time_zone)
-        return series.to_numpy()
+        return pd.Series(series.to_list(), dtype=object) if dtype.is_nested() else series.to_numpy()
 
     return pd.DataFrame({series.name: convert(series) for series in table.iter_columns()}, copy=False)
 
@@ -72,9 +77,11 @@ def require_columns(wanted: Iterable[str], available: Collection[str], role: str
     absent = [name for name in wanted if name not in available]
     if not absent:
         return
-    if len(available) <= 2 and (found := re.search(r"[;\t|,]", "".join(available))):
+    if any(name.startswith("sep=") for name in available):
+        hint = "The file's first line only names the separator: pass skiprows=1 and that sep=."
+    elif len(available) <= 2 and (found := re.search(r"[;\t|,]", "".join(available))):
         hint = f"The file was probably read with the wrong separator: pass sep={found[0]!r}."
-    elif sum(name.startswith("Unnamed: ") for name in available) * 2 >= len(available) > 1:
+    elif sum(name.startswith(UNNAMED) for name in available) * 2 >= len(available) > 1:
         hint = "A title row was probably read as the header: pass skiprows= or header=."
     else:
         hint = suggestion(absent[0], available)

@@ -41,10 +41,10 @@ class Input:
         if missing:
             return DataError(
                 f"The columns {listing(missing)} have missing values. Put an imputer such as "
-                'po("imputemedian") before the ingress op, or drop those rows.'
+                'po("imputemedian") earlier in the graph, or drop those rows.'
             )
         names = [name for name, values in zip(self.columns, block, strict=True) if np.isinf(values).any()]
         return DataError(
             f"The columns {listing(names)} have values that are infinite, or too large for float32. Put "
-            'po("imputemedian") or po("scale") before the ingress op, or drop those rows.'
+            'po("imputemedian") >> po("scale") earlier in the graph, or drop those rows.'
         )

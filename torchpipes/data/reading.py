@@ -23,7 +23,9 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
     if isinstance(series.dtype, pd.CategoricalDtype):
         values = series.array
         assert isinstance(values, pd.Categorical)
-        return Column("ordered" if values.ordered else "factor", values.codes, values.categories.tolist())
+        return Column(
+            "ordered" if values.ordered else "factor", values.codes, values.categories.tolist(), declared=True
+        )
     content = _content(series)
     if content in _NUMBER_TYPES:
         return Column("integer" if content == "integer" else "numeric", _numbers(series))
@@ -58,8 +60,8 @@ def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Colu
                 "Convert it with pandas.to_datetime and the right format."
             )
         return _dates(name, series, trained)
-    codes, found = _factorize(name, series)
-    return _relabelled(Column(trained.kind, codes, found), lambda label: label)
+    column = Column(trained.kind, *_factorize(name, series), declared=trained.declared)
+    return column if trained.declared else _relabelled(column, lambda label: label)
 
 
 def read_numbers(name: str, series: pd.Series[Any]) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Annotated, Any, get_args
 
 import pydantic
 
-from torchpipes.data.column import Column, Kind
+from torchpipes.data.column import NUMBERS, Column, Kind
 from torchpipes.data.frames import require_columns
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, suggestion
@@ -54,7 +55,7 @@ class Selector:
 
 
 def _sign_test(holds: Callable[[Any], Any]) -> Callable[[str, Column], bool]:
-    return lambda _, column: column.kind in ("numeric", "integer") and bool(holds(column.present()).all())
+    return lambda _, column: column.kind in NUMBERS and bool(holds(column.present()).all())
 
 
 _TESTS: dict[str, Callable[..., Any]] = {
@@ -82,6 +83,8 @@ _COMBINATIONS: dict[str, Callable[..., set[str]]] = {
 
 def as_selector(selector: SelectorLike) -> Callable[[Task], Iterable[str]]:
     """A selector, a function of the task, or names that must all be there."""
+    if inspect.isfunction(selector) and selector.__module__ == __name__:
+        raise ParamError(f"Call the selector, as in {selector.__name__}().")
     if callable(selector):
         return selector
     if not isinstance(selector, Iterable):
@@ -117,7 +120,10 @@ def selector_type(types: str | Iterable[str]) -> Selector:
 
 def selector_grep(pattern: str) -> Selector:
     """Features whose name has a match of a regular expression."""
-    return Selector("grep", (re.compile(pattern).pattern,))
+    try:
+        return Selector("grep", (re.compile(pattern).pattern,))
+    except re.error as error:
+        raise ParamError(f"{pattern!r} is no regular expression: {error}.") from None
 
 
 def selector_name(names: str | Iterable[str], assert_present: bool = False) -> Selector:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from torchpipes.data import roles
 from torchpipes.data.column import Array, Column, Kind
 from torchpipes.data.frames import as_frame, require_columns
 from torchpipes.data.inputs import Input
-from torchpipes.data.reading import read_column, read_column_like, read_numbers
+from torchpipes.data.reading import read_column, read_column_like
 from torchpipes.errors import DataError, listing
 
 if TYPE_CHECKING:
@@ -53,22 +54,22 @@ class Task:
         group: Hashable | None = None,
         features: Iterable[Hashable] | None = None,
     ) -> None:
-        frame, self._target_names = _with_target(as_frame(data), target)
+        frame = as_frame(data)
+        self._table_names: list[str] = frame.columns.tolist()
+        frame, self._target_names = roles.with_target(frame, target)
         require_columns(self._target_names, frame.columns.tolist(), "target")
         if not len(frame):
             raise DataError("The data have no rows.")
         self.id = id
         self._weights_name = None if weights is None else str(weights)
-        roles = [*self._target_names, *(str(name) for name in (weights, group) if name is not None)]
-        names = [name for name in frame.columns if name not in roles] if features is None else _names(features)
-        require_columns([*roles, *names], set(frame.columns), "column")
-        if twice := [name for name in dict.fromkeys(roles) if name in names or roles.count(name) > 1]:
-            raise DataError(f"A column is one of target, weights, group and feature, but {listing(twice)} is two.")
+        others = [*self._target_names, *(roles.as_name(name) for name in (weights, group) if name is not None)]
+        names = roles.feature_names(frame, features, others)
         self._set_rows(frame)
         self._truth: pd.DataFrame | None = self._check_target(self._complete_truth())
-        self._weights = None if weights is None else _read_weights(str(weights), frame)
-        self._groups = None if group is None else pd.factorize(_complete(frame[[str(group)]], "group").iloc[:, 0])[0]
-        self._columns = {name: read_column(name, frame[name]) for name in names}
+        self._weights = None if weights is None else roles.read_weights(str(weights), frame)
+        self._groups = None if group is None else roles.read_groups(str(group), frame)
+        columns = {name: read_column(name, frame[name]) for name in names}
+        self._columns = {name: replace(one, data=_read_only(one.data)) for name, one in columns.items()}
 
     @property
     def output_dim(self) -> int:
@@ -96,6 +97,8 @@ class Task:
         """Raise if these rows cannot be learned from."""
         if not self.nrow:
             raise DataError(f"The task {self.id!r} has no rows to train on.")
+        if self._weights is not None and not self._weights.any():
+            raise DataError(f"The weights {self._weights_name!r} are 0 in all training rows.")
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
         """Check the target columns when the task is made, and return them as they are to be kept."""
@@ -172,7 +175,7 @@ class Task:
         """The features and the target as a new frame."""
         task = self.filter(rows)
         targets: dict[Any, Any] = {} if task._truth is None else dict(task._truth.reset_index(drop=True).items())
-        names = [*task._columns, *targets] if cols is None else _names(cols)
+        names = [*task._columns, *targets] if cols is None else roles.as_names(cols)
         require_columns(names, [*task._columns, *targets], "column")
         series = {name: task._columns[name].to_series() if name in task._columns else targets[name] for name in names}
         return pd.DataFrame(series, pd.RangeIndex(task.nrow)).set_axis(task._index)
@@ -183,7 +186,7 @@ class Task:
 
     def select(self, features: Iterable[str]) -> Self:
         """A view with only these features, in the frame's order."""
-        wanted = dict.fromkeys(_names(features))
+        wanted = dict.fromkeys(roles.as_names(features))
         require_columns(wanted, self._columns, "feature")
         return self.with_columns({name: column for name, column in self._columns.items() if name in wanted})
 
@@ -193,6 +196,7 @@ class Task:
 
     def take(self, positions: Array) -> Self:
         """A view of the rows at these positions among the present rows."""
+        positions = np.array(positions)  # the caller may go on to change its array
         chosen: dict[int, Array] = {id(None): positions}  # columns share their row numbers
 
         def view(columns: Mapping[str, Column]) -> dict[str, Column]:
@@ -240,7 +244,9 @@ class Task:
         nothing = np.empty(0)
         blank = self._with(_weights=None, _groups=None)
         blank._set_rows(pd.DataFrame())
-        blank._columns = {name: Column(c.kind, nothing, (), c.timezone) for name, c in self._columns.items()}
+        blank._columns = {
+            name: replace(c, data=nothing, levels=(), rows=None, steps=()) for name, c in self._columns.items()
+        }
         return blank
 
     def conform(self, data: Any) -> Self:
@@ -252,14 +258,14 @@ class Task:
             truth = data._truth if data._target_names == self._target_names else None
             return self._with(_columns=columns, _truth=truth, **{name: vars(data)[name] for name in rows})
         frame = as_frame(data)
-        if isinstance(data, np.ndarray) and data.dtype.names is None and frame.shape[1] == self.n_features:
-            frame.columns = pd.Index(self.feature_names)
+        if isinstance(data, np.ndarray) and data.dtype.names is None:
+            frame.columns = pd.Index(self._names_for_array(frame.shape[1]))
         series = dict(zip(frame.columns.tolist(), (values for _, values in frame.items()), strict=True))
         require_columns(self._columns, series, "feature")
         task = self._with(_weights=None, _groups=None)
         task._set_rows(frame)
         if self._weights_name in series and task._truth is not None:
-            task._weights = _read_weights(self._weights_name, frame)
+            task._weights = roles.read_weights(self._weights_name, frame)
         task._columns = {name: read_column_like(name, series[name], like) for name, like in self._columns.items()}
         return task
 
@@ -293,7 +299,13 @@ class Task:
     def _complete_truth(self) -> pd.DataFrame:
         if self._truth is None:
             raise DataError(f"The data have no target column {listing(self._target_names)} to compare with.")
-        return _complete(self._truth, "target")
+        return roles.complete(self._truth, "target")
+
+    def _names_for_array(self, width: int) -> list[str]:
+        for names in (self._table_names, self.feature_names):
+            if len(names) == width:
+                return names
+        raise DataError(f"The array has {width} columns, but the model has {self.n_features} features.")
 
     def _conformed(self, name: str, column: Column) -> Column:
         like = self._columns[name]
@@ -331,53 +343,6 @@ def require_task(task: object) -> None:
             f"Expected a Task, got {type(task).__name__}. Make one with as_task_classif(frame, target=...) or "
             "as_task_regr. To predict for a frame, use predict_newdata."
         )
-
-
-def _names(names: Iterable[Hashable] | str) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
-
-
-def _with_target(frame: pd.DataFrame, target: Any) -> tuple[pd.DataFrame, list[str]]:
-    """The frame and the names of its target columns, which are added if `target` holds values."""
-    if isinstance(target, str | int):
-        return frame, [str(target)]
-    if isinstance(target, list | tuple | pd.Index) and 0 < len(target) <= frame.shape[1]:
-        names = _names(target)
-        if len(target) != len(frame) or set(names) <= set(frame.columns):
-            return frame, names
-    is_pandas = isinstance(target, pd.Series | pd.DataFrame)
-    values = pd.DataFrame(target if is_pandas else np.atleast_1d(np.asarray(target)))
-    if len(values) != len(frame):
-        raise DataError(f"The target must name columns, or have {len(frame)} values; it has {len(values)}.")
-    if (
-        is_pandas
-        and not values.index.equals(frame.index)
-        and values.index.sort_values().equals(frame.index.sort_values())
-    ):
-        raise DataError("The target's index has the rows in another order than the data's. Align them first.")
-    own_name = getattr(target, "name", None) or "target"
-    names = [name if isinstance(name, str) else f"{own_name}{name or ''}" for name in values.columns]
-    columns = {name: values.iloc[:, position].array for position, name in enumerate(names)}
-    if clash := [name for name in names if name in frame and not frame[name].array.equals(columns[name])]:
-        raise DataError(f"The data already have a column {listing(clash)}, with other values than the target's.")
-    return frame.assign(**columns), names
-
-
-def _complete(frame: pd.DataFrame, role: str) -> pd.DataFrame:
-    for name, series in frame.items():
-        if (missing := series.isna().to_numpy()).any():
-            raise DataError(
-                f"The {role} {name!r} is missing in {missing.sum()} of {len(series)} rows, such as the one at "
-                f"index {series.index[missing].tolist()[0]!r}. Drop them: frame.dropna(subset=[{name!r}])."
-            )
-    return frame
-
-
-def _read_weights(name: str, frame: pd.DataFrame) -> Array:
-    weights = read_numbers(name, frame[name]).astype(np.float64)
-    if (bad := ~np.isfinite(weights) | (weights < 0)).any():
-        raise DataError(f"The weights {name!r} must be finite and at least 0, got {weights[bad][0]}.")
-    return weights
 
 
 def _read_only(array: Array) -> Array:

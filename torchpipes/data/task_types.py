@@ -76,7 +76,9 @@ class TaskClassif(Task):
     def class_totals(self) -> Array:
         """The number of rows in each class, or the sum of their weights."""
         if len(self.target_names) > 1:
-            return np.asarray(np.average(numeric_truth(self.truth()), 0, self.weights) * self.nrow)
+            return np.asarray(
+                (np.ones(self.nrow) if self.weights is None else self.weights) @ numeric_truth(self.truth())
+            )
         return np.bincount(self.known_class_codes(), self.weights, len(self._classes)).astype(float)
 
     def known_class_codes(self) -> Array:

@@ -1,7 +1,7 @@
 """Telling labels from numbers and dates that were read as text, and from each other."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from torchpipes.errors import DataError, listing
@@ -10,13 +10,14 @@ FEW_LEVELS = 20  # up to here, whole numbers in text such as "1", "2", "3+" pass
 _SAMPLE = 2000
 _MOSTLY = 0.9
 
-_PLACEHOLDERS = frozenset(
-    {"-", "--", ".", "?", "\u2013", "\u2014", "#n/a", "n/a", "n.a.", "na", "nan", "none", "null", "missing", "unknown"}
-)
+_GAPS = frozenset({"-", "--", ".", "?", "\u2013", "\u2014", "#n/a", "n/a", "n.a.", "na", "nan", "null"})
+_GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}  # a spreadsheet's failed formulas
+_PLACEHOLDERS = _GAPS | {"none", "missing", "unknown"}  # these three may be answers as well
 _NUMBER = re.compile(
     r"[(+\-\u2212<>]? ?(?:[$€£¥₹]|R\$|USD|EUR|GBP|CHF)?\s?[+\-\u2212]?(?:\d[\d.,'\u2019\s]*|[.,]\d+)(?:[eE][+\-]?\d+)?"
     r"\s?(?:[%$€£¥₹]|USD|EUR|GBP|CHF)?[)\-]?"
 )
+_QUANTITY = re.compile(r"[+\-]?\d[\d.,]*( ?[^\W\d_][\w/²³]{0,4}| ?°[CF]?)")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d){{1,2}}|\d\d?[- ]{_MONTH}[- ,]+(?:\d\d){{1,2}}"
@@ -36,10 +37,14 @@ def refuse_disguised_values(name: str, labels: Sequence[str]) -> None:
             f"The column {name!r} holds dates as text, such as {dates[0]!r}. "
             f"Convert it with pandas.to_datetime and the right format. {_DECLARE}"
         )
+    units = Counter(found[1] for found in map(_QUANTITY.fullmatch, texts) if found)
+    if len(labels) > FEW_LEVELS and max(units.values(), default=0) >= _MOSTLY * len(texts) > 0:
+        raise DataError(f"{numbers_as_text(name, texts)} {_DECLARE}")
     numbers = [text for text in texts if _NUMBER.fullmatch(text) and not re.fullmatch(r"0\d+", text)]
     mostly_numbers = len(numbers) >= min(_MOSTLY * len(texts), max(len(texts) - 1, 3))
     is_short_list = len(labels) <= FEW_LEVELS and all(re.fullmatch(r"[-<>]?\d+", text) for text in numbers)
-    if numbers and mostly_numbers and not is_short_list:
+    has_only_gaps_besides = len(numbers) == len(texts) and any(text.casefold() in _GAPS for text in sample)
+    if numbers and mostly_numbers and (has_only_gaps_besides or not is_short_list):
         raise DataError(f"{numbers_as_text(name, labels)} {_DECLARE}")
 
 
