@@ -27,7 +27,7 @@ def robustify() -> Graph:
     """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories."""
     numbers = selector_type(["numeric", "integer"])
     indicators = po("select", selector=numbers) >> po("missind", type="numeric")
-    filled = po("imputemedian") >> po("scale") >> po("collapsefactors") >> po("encode")
+    filled = po("imputemedian") >> po("scale", zero_constants=True) >> po("collapsefactors") >> po("encode")
     return po("datefeatures") >> [filled, indicators] >> po("featureunion")
 
 

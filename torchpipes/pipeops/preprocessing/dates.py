@@ -42,7 +42,8 @@ def _part(seconds: Array, part: str) -> Array:
 
 
 def _wave(values: Array, period: int, wave: np.ufunc) -> Array:
-    return np.asarray(wave(values * (2 * np.pi / period)))
+    # Unrounded, sin(pi) differs from sin(0), and a scaler would blow that difference up.
+    return np.asarray(wave(values * (2 * np.pi / period)).round(12))
 
 
 @builtin

@@ -1,4 +1,7 @@
-"""Filling in missing values. An infinite number counts as missing."""
+"""Filling in missing values. An infinite number counts as missing.
+
+Nothing is rounded for integers: the same column is a float or an integer one, depending on who read it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +33,7 @@ def _lacking(column: Column) -> Array:
 
 def _median(column: Column) -> float:
     values = column.present()
-    return _rounded(column, np.median(values)) if len(values) else 0.0
+    return float(np.median(values)) if len(values) else 0.0
 
 
 def _mode(column: Column) -> Any:
@@ -39,10 +42,6 @@ def _mode(column: Column) -> Any:
         return column.levels[int(counts.argmax())] if counts.any() else None
     values, counts = np.unique(column.present(), return_counts=True)
     return float(values[counts.argmax()]) if len(values) else 0.0
-
-
-def _rounded(column: Column, number: Any) -> float:
-    return float(np.round(number) if column.kind == "integer" else number)
 
 
 class _Imputer(PipeOpColumnwise):
@@ -66,7 +65,7 @@ class ImputeMean(_Imputer):
 
     def _fit_column(self, name: str, column: Column) -> float:
         values = column.present()
-        return _rounded(column, values.mean()) if len(values) else 0.0
+        return float(values.mean()) if len(values) else 0.0
 
 
 @builtin
@@ -128,7 +127,7 @@ class ImputeOutOfRange(_Imputer):
         if not len(values):
             return 0.0
         distance = self.param_vals.offset + self.param_vals.multiplier * np.ptp(values)
-        return _rounded(column, values.min() - distance if self.param_vals.min else values.max() + distance)
+        return float(values.min() - distance if self.param_vals.min else values.max() + distance)
 
 
 @builtin
@@ -154,8 +153,7 @@ class ImputeSample(_Imputer):
         if lacking.all() or not lacking.any():
             return column
         values = column.read().copy()
-        draws = self._draw(values[~lacking], int(lacking.sum()))
-        values[lacking] = np.round(draws) if column.kind == "integer" else draws
+        values[lacking] = self._draw(values[~lacking], int(lacking.sum()))
         return Column(column.kind, values, column.levels)
 
     def _draw(self, observed: Array, count: int) -> Array:

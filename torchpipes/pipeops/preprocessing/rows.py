@@ -29,11 +29,11 @@ class ClassBalancing(PipeOp):
 
     def _train(self, inputs: list[TaskClassif]) -> list[Task]:
         task, values = inputs[0], self.param_vals
+        task.check_trainable()
         codes = task.class_codes()
         classes, sizes = np.unique(codes, return_counts=True)
         major, minor = (np.arange(len(sizes)) == position for position in (sizes.argmax(), sizes.argmin()))
         groups = {"all": sizes > 0, "major": major, "minor": minor, "nonmajor": ~major, "nonminor": ~minor}
-        task.check_trainable()
         wanted = max(
             round(values.ratio * (1 if values.reference == "one" else sizes[groups[values.reference]].mean())), 1
         )

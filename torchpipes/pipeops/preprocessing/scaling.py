@@ -1,5 +1,6 @@
 """Putting numbers on a common scale. It happens in double precision, before the cast to float32."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Literal
@@ -21,9 +22,14 @@ def standardised(values: Array, center: float, scale: float) -> Array:
     return result
 
 
+def _is_constant(values: Array) -> bool:
+    """Also true of values that differ by rounding alone, as 0.1 + 0.2 and 0.3 do."""
+    return not len(values) or math.isclose(values.min(), values.max(), rel_tol=1e-15)
+
+
 def center_and_scale(values: Array, robust: bool = False) -> tuple[float, float]:
     """The mean and standard deviation, or the median and MAD. A scale of zero becomes 1."""
-    if not len(values) or values.min() == values.max():
+    if _is_constant(values):
         return float(values[:1].sum()), 1.0
     if robust:
         center = float(np.median(values))
@@ -45,9 +51,15 @@ class Scale(PipeOpColumnwise):
         center: bool = True
         scale: bool = True
         robust: bool = Field(False, description="Use the median and the median absolute deviation.")
+        zero_constants: bool = Field(
+            False, description="A feature that is constant in training stays 0, as a network learns nothing about it."
+        )
 
     def _fit_column(self, name: str, column: Column) -> tuple[float, float]:
-        center, scale = center_and_scale(column.present(), self.param_vals.robust)
+        values = column.present()
+        if self.param_vals.zero_constants and _is_constant(values):
+            return 0.0, np.inf
+        center, scale = center_and_scale(values, self.param_vals.robust)
         return center if self.param_vals.center else 0.0, scale if self.param_vals.scale else 1.0
 
     def _transform_column(self, name: str, column: Column, learned: tuple[float, float]) -> Mapping[str, Column]:

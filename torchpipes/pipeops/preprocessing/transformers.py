@@ -16,6 +16,7 @@ from torchpipes.data.frames import as_frame
 from torchpipes.data.inputs import Input
 from torchpipes.data.reading import read_column, read_column_like
 from torchpipes.data.task import Task
+from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpPreprocess, builtin
 from torchpipes.pipeops.preprocessing.scaling import center_and_scale, standardised
 
@@ -53,7 +54,7 @@ class Pca(PipeOpPreprocess):
             name: column.map(partial(standardised, center=center, scale=scale))
             for (name, column), (center, scale) in zip(task.columns.items(), moments, strict=True)
         }
-        for start in range(0, task.nrow, _ROWS):
+        for start in range(0, max(task.nrow, 1), _ROWS):
             yield Input(columns, torch.float64).read(start, min(start + _ROWS, task.nrow)).numpy()
 
 
@@ -101,6 +102,8 @@ class SklearnTransformer(PipeOpPreprocess):
             transformer.fit_transform(frame, task.truth().to_numpy()) if is_training else transformer.transform(frame)
         )
         table = as_frame(result.toarray() if hasattr(result, "toarray") else result)
+        if len(table) != task.nrow:
+            raise DataError(f"The transformer must give one row for each of the {task.nrow}, but gave {len(table)}.")
         if is_training:
             columns = [read_column(name, series) for name, series in table.items()]  # type: ignore[arg-type]
             names = self._names(transformer, table, isinstance(result, pd.DataFrame))
