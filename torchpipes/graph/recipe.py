@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +13,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torchpipes.graph.bulk import collector_paused
 from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.layer import Layer, Source, upstream
+from torchpipes.graph.network import Network
 from torchpipes.graph.verify import checked_forward
+
+_GLOBALS = ("getattr", "torch")  # that the generated forward uses, so no argument may hide them
 
 
 class Recipe:
@@ -53,10 +55,7 @@ class Recipe:
                 is_only = len(layer.shapes_out) == 1
                 values[Source(layer, channel)] = result if is_only else output_of(result, position, channel)
         graph.output(tracer.create_arg(self.packed(values)))
-        network = torch.fx.GraphModule(root, graph, class_name="Network")
-        for name, child in root.named_children():  # fx replaces a block's ModuleList by a bare Module
-            setattr(network, name, child)
-        return network
+        return Network(root, graph)
 
     def checked_forward(self, network: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:
         """A slow forward pass that raises if a layer does not behave as it declared."""
@@ -71,7 +70,8 @@ class Recipe:
         names: list[str] = []
         numbering = Numbering()
         for layer in self.inputs:
-            names.append(numbering.free_name(re.sub(r"[\W_]+", "_", layer.id).strip("_") or "input", names))
+            wanted = layer.label.replace(".", "_") or "input"
+            names.append(numbering.free_name(wanted, [*names, *_GLOBALS]))
         return names
 
 
