@@ -28,12 +28,15 @@ def checked_forward(
         _fits(source.shape, tensor, sizes)
     # The inputs belong to the caller, so they count as needed to the end, like the outputs.
     uses = Counter([*live, *recipe.outputs.values(), *(source for one in recipe.layers for source in one.sources)])
+    read: set[torch.Tensor] = set()  # by earlier layers, which may need them for their gradients
     for layer in recipe.layers:
         arguments = [live[source] for source in layer.sources]
         uses.subtract(layer.sources)
         live = {source: tensor for source, tensor in live.items() if uses[source]}
         module = network.get_submodule(layer.id)
-        outputs = layer.by_channel(checked_call(layer, module, arguments, needed=live.values()))
+        for_gradients = [one for one in map(_base, arguments) if one in read or _is_kept_by_its_maker(one)]
+        outputs = layer.by_channel(checked_call(layer, module, arguments, needed=[*live.values(), *for_gradients]))
+        read |= set(map(_base, arguments)) - set(map(_base, outputs.values()))
         for channel, tensor in outputs.items():
             _check_declaration(layer, channel, tensor, sizes)
             live[Source(layer, channel)] = tensor
@@ -55,10 +58,20 @@ def checked_call(
         raise TrainingError(f"{layer.id} fails on {given}: {type(error).__name__}: {error}") from error
     if versions != _versions(needed):
         raise GraphError(
-            f"{layer.id} changes its input in place, which corrupts the data or another path of the network. "
+            f"{layer.id} changes its input in place, which corrupts the data, another path or the gradients. "
             "Write x = x + y for x += y, and leave out inplace=True and methods that end in an underscore."
         )
     return result
+
+
+def _base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that a view looks at."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_kept_by_its_maker(tensor: torch.Tensor) -> bool:
+    """Whether the gradient of the function that gave a tensor is computed from it, as that of relu is."""
+    return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
 def _versions(tensors: Collection[torch.Tensor]) -> list[int]:
