@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchpipes.data.task import Task
-from torchpipes.errors import Error, ShapeError
+from torchpipes.errors import GraphError, ShapeError
 from torchpipes.graph.pipeop import name_the_op
 from torchpipes.params import ParamVals
 from torchpipes.params.schema import format_values
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _PATH_LENGTH = 8
 _STAND_IN = 48  # for an unknown size; it has many divisors
+_MAY_HOLD_WEIGHTS = (torch.nn.Module, torch.Tensor, np.ndarray, list, tuple, dict)
 
 
 class Source(NamedTuple):
@@ -102,9 +105,12 @@ class Layer:
 
     def _make(self, shapes_in: Shapes) -> torch.nn.Module:
         assert self.op is not None
-        module = self.op._make_module(shapes_in, self.param_vals, self.task)
+        # Training changes a module or a tensor that was given as a value, so each network gets its own.
+        values = vars(self.param_vals)
+        copies = copy.deepcopy({name: one for name, one in values.items() if isinstance(one, _MAY_HOLD_WEIGHTS)})
+        module = self.op._make_module(shapes_in, ParamVals(values | copies), self.task)
         if not isinstance(module, torch.nn.Module):
-            raise Error(f"_make_module must return a torch.nn.Module, got {module!r}.")
+            raise GraphError(f"_make_module must return a torch.nn.Module, got {module!r}.")
         return module
 
     def _builds_with_known_sizes(self) -> bool:
