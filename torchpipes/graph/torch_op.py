@@ -12,12 +12,12 @@ from torchpipes.data.task import Task
 from torchpipes.errors import Error, GraphError, ParamError, ShapeError
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors, joined
 from torchpipes.graph.layer import Layer, Source
-from torchpipes.graph.pipeop import PipeOp
+from torchpipes.graph.pipeop import PipeOp, name_the_op
 from torchpipes.graph.tracing import trace_shapes
 from torchpipes.graph.weightless import check_inputs
 from torchpipes.params import ParamVals
 from torchpipes.shapes import Shape, ShapeLike, Shapes
-from torchpipes.shapes.shape import is_single_shape, shapes_by_name
+from torchpipes.shapes.shape import is_single_shape, shapes_by_name, with_batch_of
 
 ShapesOut = Sequence[ShapeLike] | Mapping[str, ShapeLike]
 
@@ -92,13 +92,17 @@ class PipeOpTorch(PipeOp):
         try:
             shapes = self._shapes_out(shapes_in, layer.param_vals, task)
             layer.is_traced = shapes is NotImplemented
-            layer.shapes_out = _by_channel(trace_shapes(layer) if layer.is_traced else shapes, list(no_shapes_yet))
+            declared = _by_channel(trace_shapes(layer) if layer.is_traced else shapes, list(no_shapes_yet))
+            layer.shapes_out = {channel: with_batch_of(shapes_in, shape) for channel, shape in declared.items()}
             check_inputs(layer)
         except (ValueError, IndexError, AssertionError) as error:
             if hasattr(error, "op_id") or isinstance(error, ParamError):
                 raise
             reason = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the shape rule: {error}"
             raise layer.refusal(reason) from (error.__cause__ if isinstance(error, Error) else error)
+        except Exception as error:
+            name_the_op(error, self.id)
+            raise
         return layer
 
 

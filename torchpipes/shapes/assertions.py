@@ -1,6 +1,8 @@
 """Checks for shape rules. Each raises `ShapeError`; inside a rule the engine adds the op's id."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, overload
 
 from torchpipes.errors import ShapeError
@@ -85,7 +87,7 @@ def assert_not_batch_dim(dim: int, shape: ShapeLike, id: str | None = None) -> N
 def assert_positive_extent(extent: Any, shape_in: ShapeLike, id: str | None = None) -> None:
     """The known ones among one or several computed sizes are at least 1."""
     for size in extent if isinstance(extent, Iterable) else [extent]:
-        if isinstance(size, float) or (is_known(size) and size < 1):
+        if isinstance(size, Real) and not 1 <= float(size) < math.inf:
             rule = f"The input {Shape(shape_in)} is too small: it gives an output size of {size}."
             raise ShapeError(labelled(rule, id))
 

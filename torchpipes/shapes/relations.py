@@ -9,6 +9,7 @@ import sympy
 
 from torchpipes.errors import ShapeError
 from torchpipes.shapes.dim import BatchSymbol, Dim, Size, expression, substitute
+from torchpipes.shapes.shape import Shape
 
 _LARGE = math.factorial(16)  # a multiple of every usual stride
 _MAX_PERIOD = 1024
@@ -27,9 +28,9 @@ def sizes_conflict(first: Size, second: Size) -> bool:
     return _conflict(expression(first), expression(second))
 
 
-def common_size(sizes: Iterable[Size], what: str = "The sizes") -> Size:
+def common_size(sizes: Iterable[int | str | Dim | None], what: str = "The sizes") -> Size:
     """The most telling of sizes that have to be equal: a known one, or else a named one."""
-    distinct = list(dict.fromkeys(sizes))
+    distinct = list(dict.fromkeys(Shape(sizes)))
     for position, first in enumerate(distinct):
         for second in distinct[position + 1 :]:
             if sizes_conflict(first, second):
@@ -79,7 +80,8 @@ def _samples(expr: Any) -> Iterator[int]:
     points = [{other: _LARGE**3 if other == symbol else _LARGE for other in symbols} for symbol in symbols]
     points += [dict.fromkeys(symbols, _LARGE + offset) for offset in range(min(period, _MAX_PERIOD))]
     for point in points:
-        yield int(expr.xreplace({symbol: sympy.Integer(value) for symbol, value in point.items()}))
+        result = expr.xreplace({symbol: sympy.Integer(value) for symbol, value in point.items()})
+        yield int(result) if result.is_Integer else 0  # a division by zero is no evidence of a conflict
 
 
 def exceeds(first: Size, second: Size) -> bool:

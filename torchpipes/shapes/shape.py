@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
 
 from torchpipes.errors import ShapeError, suggestion
-from torchpipes.shapes.dim import Dim, Size, parse_size, substitute
+from torchpipes.shapes.dim import BatchSymbol, Dim, Size, parse_size, substitute
 
 if TYPE_CHECKING:
     import torch
@@ -155,15 +155,24 @@ def symbols_in(shapes: Iterable[Shape]) -> list[Any]:
 def share_batch(shapes: Iterable[ShapeLike]) -> list[Shape]:
     """The shapes of a network's inputs, with one batch size on their first axes.
 
-    The first unknown first axis is the batch size, and so is every first axis written as None.
+    Every first axis written as None is the batch size. It takes the first name that is used on
+    first axes alone: in `(None, "k"), ("k", 5)`, `k` is not the batch size.
     """
     inputs = [Shape(shape) for shape in shapes]
     leading = [shape[0] for shape in inputs if shape and isinstance(shape[0], Dim) and shape[0].expr.is_Symbol]
     if not leading:
         return inputs
-    batch = leading[0].as_batch()
+    later = symbols_in(Shape(shape[1:]) for shape in inputs)
+    batch = next((dim for dim in leading if dim.written and dim.expr not in later), leading[0]).as_batch()
     same = {dim.expr: batch for dim in leading if dim.written in (None, batch.written)}
     return [shape.substitute(same) for shape in inputs]
+
+
+def with_batch_of(inputs: Iterable[Shape], shape: Shape) -> Shape:
+    """A shape in which the name of the inputs' batch size stands for that size, and not for a new unknown."""
+    leading = (one[0] for one in inputs if one and isinstance(one[0], Dim) and one[0].written)
+    batches = {Dim(dim.written).expr: dim for dim in leading if isinstance(dim.expr, BatchSymbol)}
+    return shape.substitute(batches) if batches else shape
 
 
 def shape_to_str(shapes: Any) -> str:
