@@ -45,13 +45,21 @@ class Params(pydantic.BaseModel, metaclass=_ParamsMeta):
     def _refuse_surprises(cls, value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
         # pydantic's strict mode would do this too, but also refuses numpy numbers and lists for tuples.
         result = validate(value)
-        if isinstance(value, bool | str) and type(result) in (int, float):
-            raise ValueError("input should be a number")
-        if isinstance(value, str) and isinstance(result, bool):
-            raise ValueError("input should be True or False")
-        if isinstance(result, float) and result != result:
-            raise ValueError("input should not be NaN")
+        _check_conversion(value, result)
         return result
+
+
+def _check_conversion(value: Any, result: Any) -> None:
+    if isinstance(value, bool | str) and type(result) in (int, float):
+        raise ValueError("input should be a number")
+    if isinstance(value, str) and isinstance(result, bool):
+        raise ValueError("input should be True or False")
+    if isinstance(result, float) and result != result:
+        raise ValueError("input should not be NaN")
+    is_converted_row = isinstance(value, list | tuple) and isinstance(result, list | tuple) and result is not value
+    if is_converted_row and len(value) == len(result):
+        for item, converted in zip(value, result, strict=True):
+            _check_conversion(item, converted)
 
 
 class ParamVals(Mapping[str, Any]):
@@ -91,8 +99,9 @@ def check_values(schema: type[Params], values: Mapping[str, Any], owner: str) ->
         for problem in invalid:
             if isinstance(cause := problem.get("ctx", {}).get("error"), Error):
                 raise type(cause)(f"{owner}: {name}: {cause}")
+        given = values.get(name, invalid[0]["input"])  # a default may be invalid too
         rules = dict.fromkeys(_rule(p["msg"]) for p in invalid if p["loc"][0] == name)
-        raise ParamError(f"{owner}: {name}={short_repr(values[name])} is invalid: {', or '.join(rules)}.")
+        raise ParamError(f"{owner}: {name}={short_repr(given)} is invalid: {', or '.join(rules)}.")
     if missing := [str(p["loc"][0]) for p in problems if p["loc"]]:
         return ParamError(f"{owner}: {', '.join(missing)} must be set, as in {missing[0]}=...")
     return ParamError(f"{owner}: {_rule(problems[0]['msg'])}.")
