@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torchpipes.errors import RegistryError, suggestion
@@ -41,7 +42,7 @@ class Registry(Generic[T]):
             raise RegistryError(f"A key must be a non-empty string, got {key!r}.")
         if key in self._builtins and not overwrite:
             raise RegistryError(f"{key!r} is built in. Choose another key, or pass overwrite=True.")
-        self._added[key] = factory if callable(factory) else _copier(factory)
+        self._added[key] = _as_factory(factory)
 
     def remove(self, key: str) -> None:
         """Take back a key that was added. A built-in one that it replaced returns."""
@@ -69,6 +70,8 @@ class Registry(Generic[T]):
         return pd.DataFrame(rows, columns=["key", "source", "parameters", "description"])
 
     def __getitem__(self, key: str) -> Callable[..., T]:
+        if not isinstance(key, str):
+            raise RegistryError(f"A key of the {self.name} is a string, got a {type(key).__name__}.")
         factory = self._added.get(key) or self._builtins.get(key)
         if factory is not None:
             return factory
@@ -76,10 +79,9 @@ class Registry(Generic[T]):
             raise RegistryError(f"There is no {key!r} among the {self.name}. {suggestion(key, self)}")
         plugin = self._plugins[key]
         try:
-            loaded: Callable[..., T] = plugin.load()
+            return _as_factory(plugin.load())
         except Exception as error:
             raise RegistryError(f"The plug-in {plugin.value!r} for {key!r} fails to load: {error}") from error
-        return loaded
 
     def __contains__(self, key: object) -> bool:
         return key in self._added or key in self._builtins or key in self._plugins
@@ -112,7 +114,13 @@ class Registry(Generic[T]):
         return key, source, ", ".join(names), inspect.cleandoc(factory.__doc__ or "").partition("\n")[0]
 
 
-def _copier(prototype: Any) -> Callable[..., Any]:
+def _as_factory(entry: Any) -> Callable[..., Any]:
+    if callable(entry):
+        return entry  # type: ignore[no-any-return]
+    if entry is None or isinstance(entry, str | ModuleType):
+        raise RegistryError(f"An entry must be a class, a function or an object to copy, got {entry!r}.")
+    prototype = copy.deepcopy(entry)  # later edits to the original must not reach the registry
+
     def make(**changes: Any) -> Any:
         return prototype.clone(**changes) if changes else copy.deepcopy(prototype)
 

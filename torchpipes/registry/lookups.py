@@ -47,6 +47,8 @@ def nn(key: str, /, *args: Any, **kwargs: Any) -> PipeOp:
     """A new layer: `nn("linear", out_features=8)` is the op `nn_linear` with the id `linear`."""
     if not isinstance(key, str):
         raise RegistryError(f"nn() takes a key such as 'linear', got {key!r}.")
+    if key in mlr_pipeops and f"nn_{key}" not in mlr_pipeops:
+        raise RegistryError(f"nn() finds the keys that start with 'nn_', by the rest of the key. Use po({key!r}).")
     return _fetch(mlr_pipeops, key, args, kwargs, prefix="nn_")
 
 
@@ -95,7 +97,8 @@ def _fetch(registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: d
         if args or isinstance(key, type) or not hasattr(key, "clone"):
             raise RegistryError(f"Expected a key of the {registry.name}, or one to copy, got {key!r}.")
         return key.clone(**kwargs)
-    if prefix + key not in registry and (numbered := re.fullmatch(r"(.+)_\d+", key)):
+    takes_suffix = registry not in (mlr_measures, mlr_resamplings)  # "cv_5" would look like five folds
+    if takes_suffix and prefix + key not in registry and (numbered := re.fullmatch(r"(.+)_\d+", key)):
         return registry.get(prefix + numbered[1], *args, **{"id": key, **kwargs})
     made = registry.get(prefix + key, *args, **kwargs)
     if prefix:
