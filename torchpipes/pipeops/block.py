@@ -1,5 +1,6 @@
 """A graph that is repeated."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Annotated, Any
@@ -77,6 +78,12 @@ class Block(PipeOp):
             raise GraphError(f"The copies would have {self._n_ops():,} ops; the limit is {_MAX_OPS:,}.")
         if not self.param_vals.n_blocks:
             return self._passed_through(inputs)
+        is_variadic = self.input[0].name == VARARG
+        if self.param_vals.n_blocks > 1 and len(self.output) not in (1, len(self.input)) and not is_variadic:
+            raise GraphError(
+                f"The {len(self.output)} outputs of one copy cannot feed the {len(self.input)} inputs of the next. "
+                'End the inner graph with an op such as nn("merge_sum").'
+            )
         items = inputs
         for number in range(self.param_vals.n_blocks):
             items = self._copy(number).flow(items if len(items) > 1 else items[0], lambda op, given: op.train(given))
@@ -93,8 +100,7 @@ class Block(PipeOp):
     def _copy(self, number: int) -> Graph:
         copy = self._inner.clone()
         if (trafo := self.param_vals.trafo) is not None:
-            arguments = (number, dict(copy.param_set.values), copy.param_set)
-            values = trafo(*arguments[: len(named_arguments(trafo)) or None])
+            values = _call_trafo(trafo, i=number, param_vals=dict(copy.param_set.values), param_set=copy.param_set)
             if not isinstance(values, Mapping):
                 raise ParamError(f"trafo must return a dict of the inner parameters' values, got {values!r}.")
             copy.param_set.set_values(values)
@@ -110,3 +116,15 @@ class Block(PipeOp):
                 f"With n_blocks=0, {len(inputs)} different inputs cannot become {len(self.output)} outputs."
             )
         return inputs[:1] * len(self.output)
+
+
+def _call_trafo(trafo: Callable[..., Any], **offered: Any) -> Any:
+    """Fill each argument by its name, or else, if it has no default, by its position."""
+    declared = named_arguments(trafo)
+    if not declared:
+        return trafo(*offered.values())
+    call = inspect.signature(trafo).bind_partial()
+    for (name, argument), by_position in zip(declared.items(), offered.values(), strict=False):
+        if name in offered or argument.default is argument.empty:
+            call.arguments[name] = offered.get(name, by_position)
+    return trafo(*call.args, **call.kwargs)

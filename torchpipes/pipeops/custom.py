@@ -58,7 +58,13 @@ def pipeop_torch(
         "Params": module_params(id, module, param_set),
         "inname": input_channels(id, module, in_channels),
         "outname": output_channels(id, out_channels),
-        "_arguments": (id, module, param_set, in_channels, out_channels),
+        "_arguments": (id, module),
+        "_options": {
+            "shapes_out": shapes_out,
+            "param_set": param_set,
+            "in_channels": in_channels,
+            "out_channels": out_channels,
+        },
     }
     made = _MadeClass("PipeOpTorch" + "".join(word.capitalize() for word in words), (_FromModule,), namespace)
     return _remember(made, uuid.uuid4().hex)
@@ -80,8 +86,8 @@ def apply_shape_rule(
     """Call a rule with the arguments that it declares. Without a rule, ask for tracing."""
     if rule is None:
         return NotImplemented  # type: ignore[no-any-return]
-    shapes: ShapesOut = call_with_declared(rule, {"shapes_in": shapes_in, "param_vals": param_vals, "task": task})
-    return shapes
+    offered = {"shapes_in": shapes_in, "param_vals": param_vals, "task": task}
+    return rule(**offered) if _takes_any_keyword(rule) else call_with_declared(rule, offered)
 
 
 def module_params(
@@ -89,11 +95,12 @@ def module_params(
 ) -> type[params.Params]:
     """The parameters of a module: the declared ones if they suit its signature, or else inferred ones."""
     if declared is None:
-        return params_from_signature(module, (*without, "inplace") if _has_default(module, "inplace") else without)
+        hidden = ("inplace",) if _is_off_by_default(module, "inplace") else ()
+        return params_from_signature(module, without + hidden)
     if not (isinstance(declared, type) and issubclass(declared, params.Params)):
         raise ParamError(f"{id}: param_set must be a subclass of torchpipes.Params, got {declared!r}.")
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(module).parameters.values())
-    if not takes_any and (extra := [name for name in declared.model_fields if name not in named_arguments(module)]):
+    extra = [name for name in declared.model_fields if name not in named_arguments(module)]
+    if extra and not _takes_any_keyword(module):
         raise ParamError(f"{id}: param_set has {listing(extra)}, which the module does not take.")
     if lacking := [name for name in _required(module) if name not in (*without, *declared.model_fields)]:
         raise ParamError(f"{id}: the module needs {listing(lacking)}, which param_set lacks.")
@@ -105,6 +112,8 @@ def input_channels(id: str, module: Any, given: Channels | None) -> tuple[str, .
     if not hasattr(module, "forward"):  # a function that returns a module
         return _channels(id, "input", 1 if given is None else given)
     arguments = list(inspect.signature(module.forward).parameters.values())[isinstance(module, type) :]
+    if by_keyword := [p.name for p in arguments if p.kind is p.KEYWORD_ONLY and p.default is p.empty]:
+        raise GraphError(f"{id}: tensors go to forward by position, but it needs {listing(by_keyword)} by keyword.")
     positional = [p for p in arguments if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     required = tuple(p.name for p in positional if p.default is p.empty)
     is_variadic = any(p.kind is p.VAR_POSITIONAL for p in arguments)
@@ -139,7 +148,11 @@ def _required(function: Callable[..., Any]) -> list[str]:
     return [name for name, argument in named_arguments(function).items() if argument.default is argument.empty]
 
 
-def _has_default(function: Callable[..., Any], name: str) -> bool:
+def _takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+
+
+def _is_off_by_default(function: Callable[..., Any], name: str) -> bool:
     argument = named_arguments(function).get(name)
     return argument is not None and argument.default is False
 
@@ -174,16 +187,13 @@ def _remember(made: Any, token: str) -> type[PipeOpTorch]:
 def _reduce_class(made: Any) -> Any:
     if "_token" not in vars(made):  # a subclass, written as usual
         return made.__qualname__
-    return _restore_class, (made._token, cloudpickle.dumps(made.shape_rule), *made._arguments)
+    return _restore_class, (made._token, *made._arguments, cloudpickle.dumps(made._options))  # a rule may be a lambda
 
 
-def _restore_class(
-    token: str, rule: bytes, id: str, module: Any, param_set: Any, in_channels: Any, out_channels: Any
-) -> type[PipeOpTorch]:
+def _restore_class(token: str, id: str, module: Any, options: bytes) -> type[PipeOpTorch]:
     if (known := _made_classes.get(token)) is not None:
         return known  # type: ignore[no-any-return]
-    channels = {"in_channels": in_channels, "out_channels": out_channels}
-    return _remember(pipeop_torch(id, module, shapes_out=pickle.loads(rule), param_set=param_set, **channels), token)
+    return _remember(pipeop_torch(id, module, **pickle.loads(options)), token)
 
 
 copyreg.pickle(_MadeClass, _reduce_class)
