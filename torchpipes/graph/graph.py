@@ -105,7 +105,10 @@ class Graph(Chainable):
 
     def set_names(self, old: str | Sequence[str], new: str | Sequence[str]) -> Self:
         """Rename one or several ops."""
-        renamed = dict(zip(*([ids] if isinstance(ids, str) else ids for ids in (old, new)), strict=True))
+        old, new = ([ids] if isinstance(ids, str) else ids for ids in (old, new))
+        if len(old) != len(new):
+            raise GraphError(f"Renaming takes one new id for each old one, got {len(new)} for {len(old)}.")
+        renamed = dict(zip(old, new, strict=True))
         for id in renamed:
             if id not in self.pipeops:
                 raise GraphError(f"The graph has no op {id!r}. {suggestion(id, self.pipeops)}")
@@ -293,7 +296,8 @@ def as_graph(graph: GraphLike) -> Graph:
 
 def gunion(graphs: Iterable[GraphLike] | Mapping[str, GraphLike]) -> Graph:
     """Copies of graphs side by side. None stands for a `nop`, and a dict's keys prefix the ids."""
-    return _graph(_blueprint(graphs if isinstance(graphs, Mapping) else list(graphs)))
+    is_row = isinstance(graphs, Iterable) and not isinstance(graphs, Mapping | str)
+    return _graph(_blueprint(list(graphs) if is_row else graphs))  # type: ignore[arg-type]
 
 
 def chain_graphs(graphs: Iterable[GraphLike]) -> Graph:

@@ -17,6 +17,9 @@ class Network(torch.fx.GraphModule):
         super().__init__(root, graph, class_name="Network")
         self._modules.update(root._modules)
 
+    def __copy__(self) -> torch.fx.GraphModule:
+        return Network(self, self.graph)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.fx.GraphModule:
         twin: torch.fx.GraphModule = super().__deepcopy__(memo)
         vars(twin).update(copy.deepcopy(_state(self), memo))

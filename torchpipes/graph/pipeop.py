@@ -61,7 +61,7 @@ class PipeOp(params.Configurable, Chainable):
         super().__init__(*args, **kwargs)
         # Channels are settled on a copy that cannot see the parameters, as those may change later.
         blind = self.clone()
-        blind._checked = _NoParams({})
+        blind._checked = blind._values = _NoParams({})  # type: ignore[assignment]
         self.input, self.output = blind._channels()
         for channels in (self.input, self.output):
             names = [channel.name for channel in channels]

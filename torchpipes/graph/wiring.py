@@ -98,7 +98,10 @@ class Wiring:
                 del self.edges[position]
                 break
         self._connect([Edge(id, op.output[0].name, before, follower.input[0].name)])
-        self.ops[before] = self.ops.pop(before)
+        order = [other for other in self.ops if other != id]
+        order.insert(order.index(before), id)
+        self.ops = {other: self.ops[other] for other in order}
+        self._default_ids.pop(id, None)  # numbering it afresh at its new place would rename other ops
 
     def end(self, id: str, channel: str | int | None, side: str) -> End:
         """An op's input or output channel, by name or position. None stands for the only one."""
