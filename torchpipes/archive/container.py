@@ -1,5 +1,6 @@
 """Writing an archive so that it is either whole or absent, and reading one without trusting it."""
 
+import contextlib
 import json
 import os
 import uuid
@@ -33,6 +34,17 @@ def write_archive(path: Path, kind: str, version: int, content: Any) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a new name survive a power cut before anyone deletes an older file, where the system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def remove_unfinished(folder: Path) -> None:
@@ -54,7 +66,7 @@ def read_archive(path: Path, kind: str, version: int) -> Any:
     except LoadError:
         raise
     except Exception as error:  # zip, JSON and safetensors each fail in many ways on a damaged file
-        raise LoadError(f"{path} cannot be read as a {kind}: {type(error).__name__}: {error}") from error
+        raise LoadError(f"{path} cannot be read as a {kind}: {type(error).__name__}: {error}.") from error
 
 
 def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:

@@ -24,9 +24,10 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "", depth: 
         return value
     if isinstance(value, PurePath):
         return str(value)
-    if isinstance(value, torch.Tensor | np.ndarray):
+    if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         key = str(len(tensors))
-        tensors[key] = torch.as_tensor(value).detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(value.copy())
+        tensors[key] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         return {"tensor" if isinstance(value, torch.Tensor) else "array": key}
     if isinstance(value, Mapping):
         pairs = [[encode(part, tensors, f"{path}/{key}", depth + 1) for part in (key, value[key])] for key in value]
