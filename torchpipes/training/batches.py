@@ -1,6 +1,6 @@
 """Which rows make up each update of an epoch."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 
 import torch
 
@@ -10,6 +10,8 @@ from torchpipes.training.job import Examples
 from torchpipes.training.settings import default_batch_size
 
 Update = tuple[torch.Tensor, ...]  # the positions of the rows in each of its batches
+
+_NO_ROWS = "The sampler gave no rows, so an epoch would have no steps."
 
 
 class BatchPlan:
@@ -42,9 +44,15 @@ class BatchPlan:
             sizes = self._sizes(len(order))
             batches = order[: sum(sizes)].split(sizes)
         if not batches:
-            raise TrainingError("The sampler gave no rows, so an epoch would have no steps.")
+            raise TrainingError(_NO_ROWS)
         per_update = self._settings.accumulate
         return [batches[start : start + per_update] for start in range(0, len(batches), per_update)]
+
+    def resume(self, n_epochs: int, generator_state: torch.Tensor) -> None:
+        """Go on after `n_epochs`. They are drawn again from a sampler, which may have a state of its own."""
+        for _ in range(0 if self._sampler is None else n_epochs):
+            self.epoch()
+        self.generator.set_state(generator_state)
 
     def _order(self) -> torch.Tensor:
         if self._sampler is not None:
@@ -62,10 +70,10 @@ class BatchPlan:
             return [*sizes[:-1], self.batch_size + 1]
         return [*sizes, rest]
 
-    def _checked(self, positions: object) -> torch.Tensor:
-        rows = torch.tensor([int(position) for position in positions], dtype=torch.int64)  # type: ignore[attr-defined]
+    def _checked(self, positions: Iterable[int]) -> torch.Tensor:
+        rows = torch.tensor([int(position) for position in positions], dtype=torch.int64)
         if not len(rows):
-            raise TrainingError("The sampler gave no rows, so an epoch would have no steps.")
+            raise TrainingError(_NO_ROWS)
         if rows.min() < 0 or rows.max() >= self._n_rows:
             raise TrainingError(
                 f"A sampler gives positions among the {self._n_rows} training rows, got {rows.min()} to {rows.max()}."

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import re
-import zlib
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -12,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchpipes.archive import read_archive, write_archive
-from torchpipes.errors import LoadError, TrainingError
-from torchpipes.params import Configurable
-from torchpipes.training.job import Examples
+from torchpipes.errors import LoadError, TrainingError, listing
+from torchpipes.training.identity import Identity, identity_of, require_same_fit
 from torchpipes.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ KIND, VERSION = "checkpoint", 1
 
 _NAME = re.compile(r"epoch-(\d+)\.zip")
 _COUNTERS = ("epoch", "global_step", "terminate")
-_MUST_MATCH = (
-    *("shuffle", "drop_last", "sampler", "batch_sampler", "accumulate", "clip_norm", "clip_value"),
-    *("measures_valid", "min_delta", "restore_best_weights"),
+_FIELDS = (
+    *("identity", "seed", "counters", "records", "best", "network", "loss", "optimizer", "callbacks"),
+    *("random", "batches"),
 )
 
 
@@ -43,10 +43,22 @@ def read_latest(place: Path, may_be_new: bool) -> dict[str, Any] | None:
     found = [place] if place.is_file() else checkpoints_in(place)
     if not found and not may_be_new and any(not path.name.startswith(".") for path in place.iterdir()):
         raise LoadError(f"There is nothing to resume from: {place} has other files, but no checkpoint.")
-    return read_archive(found[-1], KIND, VERSION) if found else None
+    try:
+        return _read(found[-1]) if found else None
+    except LoadError as error:
+        if len(found) == 1:
+            raise
+        raise LoadError(f"{error} To resume from {found[-2].name}, move that file away.") from error
 
 
-def write_checkpoint(ctx: Context, folder: Path, identity: dict[str, str]) -> None:
+def _read(path: Path) -> dict[str, Any]:
+    content = read_archive(path, KIND, VERSION)
+    if lacking := [name for name in _FIELDS if not isinstance(content, dict) or name not in content]:
+        raise LoadError(f"{path} is not a whole checkpoint: it lacks {listing(lacking)}.")
+    return dict(content)
+
+
+def write_checkpoint(ctx: Context, folder: Path, identity: Identity) -> None:
     """Store the state at the end of an epoch."""
     content = {
         "identity": identity,
@@ -71,13 +83,7 @@ def write_checkpoint(ctx: Context, folder: Path, identity: dict[str, str]) -> No
 
 def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
     """Check that a checkpoint is of this fit, and take over its counters and history."""
-    stored, present = checkpoint["identity"], identity_of(ctx)
-    # A later release may know more settings; what a checkpoint does not record cannot differ.
-    for name in stored:
-        if stored[name] != present.get(name):
-            raise LoadError(
-                f"The checkpoint is of another fit: its {name} was {stored[name]}, not {present.get(name)}."
-            )
+    require_same_fit(checkpoint["identity"], identity_of(ctx))
     if checkpoint["counters"]["epoch"] > ctx.total_epochs:
         raise LoadError(
             f"The checkpoint has {checkpoint['counters']['epoch']} epochs, more than epochs={ctx.total_epochs}, "
@@ -87,58 +93,22 @@ def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
         setattr(ctx, name, checkpoint["counters"][name])
     ctx.records = list(checkpoint["records"])
     vars(ctx.best).update(checkpoint["best"])
+    if ctx.terminate and ctx.epoch < ctx.total_epochs:
+        warnings.warn(f"The fit had stopped early, after epoch {ctx.epoch}, so it trains no further.", stacklevel=2)
 
 
 def restore_state(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
     """Take over the weights and all other state, in place of what the callbacks set up when they began."""
-    ctx.network.load_state_dict(checkpoint["network"])
-    if isinstance(ctx.loss_fn, torch.nn.Module):
-        ctx.loss_fn.load_state_dict(checkpoint["loss"])
-    ctx.optimizer.load_state_dict(checkpoint["optimizer"])
+    checkpoint = copy.deepcopy(checkpoint)  # optimizers and callbacks change what they are given
+    try:
+        ctx.network.load_state_dict(checkpoint["network"])
+        if isinstance(ctx.loss_fn, torch.nn.Module):
+            ctx.loss_fn.load_state_dict(checkpoint["loss"])
+        ctx.optimizer.load_state_dict(checkpoint["optimizer"])
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise LoadError(f"The checkpoint is of another fit: {error}") from error
     for id, state in checkpoint["callbacks"].items():
         if state is not None and id in ctx.callbacks:
             ctx.callbacks[id].load_state_dict(state)
-    ctx.batches.generator.set_state(checkpoint["batches"])
+    ctx.batches.resume(ctx.epoch, checkpoint["batches"])
     set_random_state(checkpoint["random"], ctx.device)
-
-
-def identity_of(ctx: Context) -> dict[str, str]:
-    """What has to be the same for one fit to continue another."""
-    job = ctx.job
-    weights = [f"{name}{tuple(weight.shape)}" for name, weight in ctx.parameters.items()]
-    parts = {"loss": job.loss, "opt": job.optimizer, **{f"cb.{one.id}": one for one in job.callbacks if one.steers}}
-    return {
-        "seed": str(job.seed),
-        "training data": _digest(job.train),
-        "validation data": _digest(job.valid),
-        "network": f"{len(weights)} tensors with the checksum {zlib.crc32(' '.join(weights).encode()):08x}",
-        "batch_size": str(ctx.batches.batch_size),
-        **{name: _described(ctx.settings[name]) for name in _MUST_MATCH},
-        **{name: part.id for name, part in parts.items()},
-        **{
-            f"{name}.{key}": _described(value) for name, part in parts.items() for key, value in part.param_vals.items()
-        },
-    }
-
-
-def _digest(examples: Examples | None) -> str:
-    if examples is None:
-        return "none"
-    checksum = 0
-    weights = [] if examples.task.weights is None else [examples.task.weights]
-    for array in (*(tensor.numpy() for tensor in (*examples.inputs, examples.target)), *weights):
-        checksum = zlib.crc32(array.ravel().data, checksum)
-    return f"{len(examples)} rows with the checksum {checksum:08x}"
-
-
-def _described(value: Any) -> str:
-    """A value as text that is the same in every process."""
-    if isinstance(value, Configurable):
-        return value.id
-    if callable(value):
-        return "a function"
-    if isinstance(value, Mapping):
-        return _described(list(value.items()))
-    if isinstance(value, list | tuple):
-        return f"({', '.join(map(_described, value))})"
-    return re.sub(r" at 0x\w+", "", repr(value))

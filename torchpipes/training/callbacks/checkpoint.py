@@ -12,7 +12,8 @@ from torchpipes.archive import remove_unfinished
 from torchpipes.errors import ParamError, TrainingError
 from torchpipes.registry.lookups import mlr3torch_callbacks
 from torchpipes.training.callback import TorchCallback
-from torchpipes.training.checkpoints import checkpoints_in, identity_of, read_latest, write_checkpoint
+from torchpipes.training.checkpoints import checkpoints_in, read_latest, write_checkpoint
+from torchpipes.training.identity import identity_of
 
 
 @mlr3torch_callbacks.builtin
@@ -30,14 +31,17 @@ class Checkpoint(TorchCallback):
     def on_begin(self) -> None:
         path = self.param_vals.path
         self._folder = Path(path() if callable(path) else path).expanduser()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        remove_unfinished(self._folder)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TrainingError(f"{self._folder} cannot be the folder for checkpoints: {error}") from error
         existing = checkpoints_in(self._folder)
         if existing and not self._continues(existing[-1]):
             raise TrainingError(
                 f"{self._folder} has checkpoints already, which are never overwritten. Pass resume=True to continue "
                 "from them, or choose another path."
             )
+        remove_unfinished(self._folder)  # only now, as the folder might have been a running fit's
         self._identity = identity_of(self.ctx)
 
     def on_epoch_end(self) -> None:
