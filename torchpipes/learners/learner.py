@@ -122,6 +122,7 @@ class Learner(params.Configurable):
         self.param_set.set_values(values, **named)
         return self
 
+    @torch.inference_mode(False)
     def train(self, task: Task, row_ids: RowIds | None = None) -> Self:
         """Train afresh on all rows or the given ones, and return the learner.
 

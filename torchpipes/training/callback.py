@@ -75,7 +75,7 @@ class TorchCallback(params.Configurable):
     def for_fit(self, ctx: Context) -> Self:
         """A copy that shares no state with other fits."""
         twin = self.clone()
-        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if not k.startswith("_")}))
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in _FROM_CLONE}))
         twin.ctx = ctx
         return twin
 
@@ -86,6 +86,7 @@ class TorchCallback(params.Configurable):
 
 
 STAGES = [name for name in vars(TorchCallback) if name.startswith("on_")]
+_FROM_CLONE = frozenset(vars(TorchCallback()))
 
 
 def _require_stages(names: list[str]) -> None:
@@ -104,11 +105,22 @@ class FunctionCallback(TorchCallback):
         function = self.config.functions.get(stage)
         return None if function is None else lambda: function(self.ctx)
 
+    def state_dict(self) -> Any:
+        function = self.config.functions.get("state_dict")
+        return None if function is None else function(self.ctx)
 
-def torch_callback(id: str, *, weight: float = 0, **stages: Callable[[Context], Any]) -> TorchCallback:
-    """A callback from functions of the context: `torch_callback("log", on_epoch_end=lambda ctx: ...)`."""
-    _require_stages(list(stages))
-    callback = FunctionCallback(stages, id=id)
+    def load_state_dict(self, state: Any) -> None:
+        if function := self.config.functions.get("load_state_dict"):
+            function(self.ctx, state)
+
+
+def torch_callback(id: str, *, weight: float = 0, **functions: Callable[..., Any]) -> TorchCallback:
+    """A callback from functions of the context: `torch_callback("log", on_epoch_end=lambda ctx: ...)`.
+
+    Beside the stages, it takes `state_dict(ctx)` and `load_state_dict(ctx, state)`.
+    """
+    _require_stages([name for name in functions if name not in ("state_dict", "load_state_dict")])
+    callback = FunctionCallback(functions, id=id)
     callback.weight = weight
     return callback
 

@@ -44,7 +44,7 @@ class Context:
         self.decoder = self._choose_decoder(main_output(output))
         weights = [job.loss.row_weights(one.task, self.task_train) if one else None for one in (job.train, job.valid)]
         self._per_row = any(one is not None for one in weights)
-        self._sums_rows = dict(job.loss.param_vals).get("reduction") == "sum"
+        self._sums_rows = job.loss.sums_rows
         self.train = self._on_device(job.train, weights[0])
         self.valid = self._on_device(job.valid, weights[1]) if job.valid else None
         self.loss_fn = job.loss.generate(self.task_train, self._per_row)
@@ -128,14 +128,15 @@ class Context:
     def _choose_decoder(self, output: torch.Tensor) -> Decoder:
         wanted = dict(self.settings).get("scale_target", False)
         if wanted is True or (wanted == "auto" and self.job.loss.is_builtin and is_linear(output)):
-            return Decoder.standardising(self.job.train.target)
+            return Decoder.standardising(self.job.train.target, self.task_train.weights)
         return Decoder(threshold=dict(self.settings).get("threshold"))
 
     def _on_device(self, examples: Examples, weights: Array | None) -> Examples:
         if weights is not None and not weights.any():
             raise DataError("All training rows, or all validation rows, have the weight 0.")
-        # Weights average 1, so that the learning rate means the same with and without them.
-        relative = None if weights is None else (weights / weights.mean()).astype(np.float32)[:, None]
+        if weights is not None and not self._sums_rows:
+            weights = weights / weights.mean()  # so that the learning rate means the same with and without them
+        relative = None if weights is None else weights.astype(np.float32)[:, None]
         return replace(
             examples,
             inputs=tuple(tensor.to(self.device) for tensor in examples.inputs),

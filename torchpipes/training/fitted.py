@@ -27,7 +27,7 @@ class FittedNetwork:
     Attributes:
         history: One row an epoch.
         best_epoch: The epoch with the best validation score, if there was validation.
-        valid_scores: The validation scores of the weights that the network has.
+        valid_scores: The validation scores of the weights that the network has, if they were evaluated.
         callbacks: The states of the callbacks that have one, by id.
     """
 
@@ -45,8 +45,8 @@ class FittedNetwork:
     def of(cls, ctx: Context) -> FittedNetwork:
         """What a fit has reached."""
         ctx.network.eval().zero_grad()
-        evaluated = {record["epoch"]: record for record in ctx.records if "valid.loss" in record}
-        final = evaluated.get(ctx.best.epoch if ctx.best.weights else max(evaluated, default=0), {})  # type: ignore[arg-type]
+        final_epoch = ctx.best.epoch if ctx.best.weights else ctx.epoch
+        final = next((record for record in ctx.records if record["epoch"] == final_epoch), {})
         states = {id: callback.state_dict() for id, callback in ctx.callbacks.items()}
         return cls(
             ctx.network,

@@ -44,6 +44,8 @@ def _run(job: Job) -> FittedNetwork:
             ctx.best.restore(ctx.network)
             ctx.fire("on_end")
         except KeyboardInterrupt:
+            if not ctx.step:  # nothing is trained yet, so an earlier model is worth more
+                raise
             ctx.best.restore(ctx.network)
             raise Interrupted(FittedNetwork.of(ctx)) from None
         finally:

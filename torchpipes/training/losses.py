@@ -21,6 +21,8 @@ from torchpipes.registry.lookups import mlr3torch_losses, t_loss
 LossFunction = Callable[[Any, torch.Tensor], torch.Tensor]
 Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
+_NO_CLASS = -100  # as in torch
+
 
 class TorchLoss(params.Configurable):
     """A loss. A subclass defines `generate`, and lists the kinds of task that it is for."""
@@ -31,6 +33,11 @@ class TorchLoss(params.Configurable):
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
         """A function of output and target. With `per_row`, it must leave the batch axis unreduced."""
         raise NotImplementedError(f"{type(self).__name__} must define generate.")
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether the loss of a batch is the sum over its rows, and not their mean."""
+        return self.param_vals.get("reduction") == "sum"
 
     def row_weights(self, task: Task, training_task: Task) -> Array | None:
         """How much each row of `task` counts, or None if all count alike."""
@@ -70,27 +77,42 @@ class CrossEntropy(_Builtin):
             pydantic.Field(None, description="By label, in class order, or one number for the positive class.")
         )
         label_smoothing: params.Probability = 0.0
-        ignore_index: int = pydantic.Field(-100, description="The code of a class that is left out of the loss.")
+        ignore_index: int = pydantic.Field(_NO_CLASS, description="The code of a class that is left out of the loss.")
+
+        @pydantic.field_validator("class_weight", mode="before")
+        @classmethod
+        def _array_as_list(cls, value: Any) -> Any:
+            return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
 
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
         values = self.param_vals
         shared = {"reduction": "none" if per_row else values.reduction, "label_smoothing": values.label_smoothing}
         if isinstance(task, TaskClassif) and not task.is_binary:
-            return partial(F.cross_entropy, ignore_index=values.ignore_index, **shared)
-        if values.ignore_index != -100:
-            raise ParamError(f"{self.id}: ignore_index needs more than two classes.")
+            return partial(F.cross_entropy, **shared)
         return partial(_binary_cross_entropy, **shared)
 
     def row_weights(self, task: Task, training_task: Task) -> Array | None:
-        if self.param_vals.class_weight is None:
+        if self.param_vals.class_weight is None and self.param_vals.ignore_index == _NO_CLASS:
             return task.weights
         if not (isinstance(task, TaskClassif) and isinstance(training_task, TaskClassif)):
-            raise ParamError(f"{self.id}: class_weight needs one class a row; weight the rows instead.")
-        by_class: Array = task.weigh_by_class(self._class_weights(training_task))
+            raise ParamError(f"{self.id}: class_weight and ignore_index need one class a row; weight the rows.")
+        by_class: Array = task.weigh_by_class(self._class_weights(training_task) * self._kept(training_task))
         return by_class if task.weights is None else by_class * task.weights
+
+    def _kept(self, task: TaskClassif) -> Array:
+        """Ignoring a class is a weight of 0: torch's own way gives NaN for a batch that has no other."""
+        ignored, n_classes = self.param_vals.ignore_index, len(task.class_names)
+        if ignored != _NO_CLASS and (task.is_binary or not 0 <= ignored < n_classes):
+            raise ParamError(
+                f"{self.id}: ignore_index must be the code of one of more than two classes, "
+                f"got {ignored} with {n_classes} classes."
+            )
+        return np.asarray(np.arange(n_classes) != ignored)
 
     def _class_weights(self, task: TaskClassif) -> Array:
         given, classes = self.param_vals.class_weight, task.class_names
+        if given is None:
+            return np.ones(len(classes))
         if given == "balanced":
             totals = task.class_totals()
             return np.asarray(totals.mean() / np.where(totals > 0, totals, totals.mean()))
@@ -176,6 +198,10 @@ class WrappedLoss(TorchLoss):
 
     class Config(params.Params):
         loss: Callable[..., Any]
+
+    @property
+    def sums_rows(self) -> bool:
+        return super().sums_rows or getattr(self.config.loss, "reduction", None) == "sum"
 
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
         loss, values = self.config.loss, dict(self.param_vals)

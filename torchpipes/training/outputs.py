@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
+from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
 from torchpipes.data.task import Task
 from torchpipes.errors import ShapeError
@@ -15,7 +17,7 @@ from torchpipes.shapes import Shape, ShapeLike, is_known
 
 _LINEAR = ("AddmmBackward", "MmBackward", "MvBackward", "DotBackward")
 _SQUASHING = ("SoftmaxBackward", "SigmoidBackward")
-_RESHAPING = ("ViewBackward", "UnsafeViewBackward", "SqueezeBackward", "UnsqueezeBackward", "CloneBackward")
+_RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
 def main_output(output: Any) -> torch.Tensor:
@@ -44,7 +46,7 @@ def check_output_shape(shape: ShapeLike, task: Task) -> None:
 def _last_operation(output: torch.Tensor) -> str:
     """What computed the output, as autograd saw it: this holds for users' own layers too."""
     node = output.grad_fn
-    while node is not None and node.name().startswith(_RESHAPING):
+    while node is not None and node.name().partition("Backward")[0] in _RESHAPING:
         node = node.next_functions[0][0]
     return "" if node is None else node.name()
 
@@ -68,10 +70,12 @@ class Decoder:
     threshold: float | None = None
 
     @classmethod
-    def standardising(cls, target: torch.Tensor) -> Decoder:
+    def standardising(cls, target: torch.Tensor, weights: Array | None = None) -> Decoder:
         """A decoder under which each column of this target has mean 0 and standard deviation 1."""
-        scale, center = torch.std_mean(target.double(), dim=0, correction=0)
-        return cls(center, torch.where(scale > 1e-14 * center.abs(), scale, 1))
+        values = target.double().numpy()
+        mean = np.average(values, 0, weights)
+        center, scale = torch.tensor(mean), torch.tensor(np.average((values - mean) ** 2, 0, weights)).sqrt()
+        return cls(center, torch.where(scale > 1e-12 * center.abs(), scale, 1))
 
     def encode(self, target: torch.Tensor) -> torch.Tensor:
         """The target in the network's units and precision."""
@@ -91,6 +95,8 @@ class Decoder:
 
 
 def aligned(output: Any, task: Task) -> Any:
-    """An output of the shape `(B,)` as `(B, 1)`, like its target, so that a loss cannot broadcast them."""
-    lacks_axis = isinstance(output, torch.Tensor) and output.ndim < 2 and task.output_shape == (None, 1)
-    return output.reshape(-1, 1) if lacks_axis else output
+    """An output with the axes that it lost to a `squeeze`, so that a loss cannot broadcast it with the target."""
+    if not isinstance(output, torch.Tensor) or output.ndim > 1:
+        return output
+    wanted = task.output_shape
+    return output.reshape(-1, wanted[1]) if wanted and len(wanted) == 2 and wanted[1] else output

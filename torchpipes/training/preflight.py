@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from torchpipes.errors import GraphError, ParamError, ShapeError, TrainingError
 from torchpipes.training.job import Batch, Job
@@ -22,6 +23,8 @@ def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.
             job.recipe.checked_forward(network.eval(), inputs)
     with seeded(0, device):
         output = job.recipe.checked_forward(network.train(), inputs)
+        if job.settings.batch_size == 1 and job.settings.batch_sampler is None:  # too few for some batch norms
+            job.recipe.checked_forward(network, [tensor[:1] for tensor in inputs])
     with torch.no_grad():
         for name, saved in buffers.items():
             network.get_buffer(name).copy_(saved)
@@ -45,9 +48,14 @@ def check_loss(job: Job, loss_fn: LossFunction, output: Any, batch: Batch) -> No
         return
     main = main_output(output)
     given = f"the output {tuple(main.shape)} and the {batch.y.dtype} target {tuple(batch.y.shape)}"
+    is_binary = job.train.task.task_type == "classif" and job.train.task.output_dim == 1
+    # The first rows may be of one class, for which a sound loss such as a soft F1 is flat.
+    target = torch.arange(len(batch.y)).remainder(2).to(batch.y).reshape(batch.y.shape) if is_binary else batch.y
     try:
-        with seeded(0, main.device):
-            loss = loss_fn(output, batch.y)
+        with seeded(0, main.device), _BroadcastWatch(target):
+            loss = loss_fn(output, target)
+    except ShapeError as error:
+        raise ShapeError(f"The loss {job.loss.id}, given {given}, {error}") from None
     except Exception as error:
         raise TrainingError(f"The loss {job.loss.id} fails on {given}: {error}") from error
     n_rows = len(batch.y)
@@ -60,9 +68,36 @@ def check_loss(job: Job, loss_fn: LossFunction, output: Any, batch: Batch) -> No
         )
     if batch.weights is not None and not loss.ndim:
         raise ParamError(f"The rows have weights, so the loss {job.loss.id} must return a value for each row.")
-    is_binary = job.train.task.task_type == "classif" and job.train.task.output_dim == 1
-    if is_binary and main.requires_grad and not torch.autograd.grad(loss.sum(), main, allow_unused=True)[0].any():
+    if is_binary and main.requires_grad and _is_flat(loss, main):
         raise TrainingError(
             f"The loss {job.loss.id} does not change with the output. A binary task has one logit and a target "
             'of 0 or 1: use t_loss("cross_entropy") or torch.nn.BCEWithLogitsLoss.'
         )
+
+
+def _is_flat(loss: torch.Tensor, output: torch.Tensor) -> bool:
+    [gradient] = torch.autograd.grad(loss.sum(), output, allow_unused=True)
+    return gradient is not None and not gradient.any()
+
+
+class _BroadcastWatch(TorchFunctionMode):
+    """Raises where `(B,)` meets `(B, 1)`. That pairs each row with every other, and a mean would hide it."""
+
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__()
+        self._n_rows = len(target)
+        self._from_target = [target]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        n = self._n_rows
+        tensors = [one for one in args if isinstance(one, torch.Tensor)]
+        from_target = [one for one in tensors if any(one is known for known in self._from_target)]
+        shapes = {one.shape for one in (*from_target, *(one for one in tensors if one.requires_grad))}
+        is_mixed = n > 1 and bool(from_target) and shapes >= {(n,), (n, 1)}
+        if not (is_mixed and getattr(func, "__name__", "").endswith("_loss")):
+            result = func(*args, **(kwargs or {}))
+            if from_target:
+                self._from_target.append(result)
+            if not is_mixed or getattr(result, "shape", None) != (n, n):
+                return result
+        raise ShapeError(f"broadcasts ({n},) with ({n}, 1). Squeeze both or neither.")

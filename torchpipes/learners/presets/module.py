@@ -16,7 +16,7 @@ from torchpipes.graph.layer import Layer
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.verify import checked_call
-from torchpipes.learners.learner import Trained, TrainingConfig
+from torchpipes.learners.learner import Trained, TrainingConfig, training_slots
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.featureless import task_output_shape
 from torchpipes.params.signature import named_arguments
@@ -63,6 +63,17 @@ class _ModuleLearner(Preset):
             raise ParamError(f"{self.id}: each of ingress_tokens must end in an ingress op.")
         return replace(job, recipe=_WholeNetwork(job.recipe.layers[0], job.recipe.input_ids)), trained
 
+    def _make_parts(self) -> dict[str, Any]:
+        parts = super()._make_parts()
+        # A module's `device` can keep its default, since the whole network is moved after it is built.
+        taken = {*self.Config.model_fields, *dict(training_slots(parts["training"]))} - {"device"}
+        if clashes := [name for name in self._schema().model_fields if name in taken]:
+            raise ParamError(
+                f"{self.id}: the module takes {listing(clashes)}, as the learner itself does. "
+                "Rename that argument, or leave it out with param_set."
+            )
+        return parts
+
     def _schema(self) -> type[params.Params]:
         return self._op()._schema()
 
@@ -71,14 +82,20 @@ class _ModuleLearner(Preset):
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         tokens = self.config.ingress_tokens or {"input": ppl("robustify") >> po("torch_ingress_num")}
-        forward = getattr(self.config.module_generator, "forward", None)
-        order = [name for name in (named_arguments(forward) if forward else tokens) if name in tokens]
-        if len(tokens) > 1 and len(order) < len(tokens):
-            raise ParamError(
-                f"{self.id}: ingress_tokens has {listing(tokens)}, but forward takes only {listing(order)}."
-            )
-        names = order or list(tokens)
+        names = self._in_forward_order(list(tokens))
         return [tokens[name] for name in names] >> self._op(tuple(names)).clone(param_vals=param_vals)
+
+    def _in_forward_order(self, names: list[str]) -> list[str]:
+        generator = self.config.module_generator
+        if len(names) == 1 or not hasattr(generator, "forward"):
+            return names
+        first = list(named_arguments(generator.forward))[isinstance(generator, type) :][: len(names)]
+        if set(first) != set(names):
+            raise ParamError(
+                f"{self.id}: ingress_tokens has {listing(names)}, but the first arguments of forward are "
+                f"{listing(first)}."
+            )
+        return first
 
 
 @mlr_learners.builtin

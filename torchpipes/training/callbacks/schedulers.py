@@ -43,6 +43,8 @@ class Scheduler(TorchCallback):
             self.scheduler = self._make(arguments)
         except ValueError as error:
             raise ParamError(f"{self.id}: {error}") from error
+        if self._follows_score and (self.ctx.valid is None or not self._by_epoch):
+            raise ParamError(f"{self.id} follows each epoch's validation score. Set validate, as in validate=0.2.")
 
     def on_batch_end(self) -> None:
         if not self._by_epoch:
@@ -66,8 +68,12 @@ class Scheduler(TorchCallback):
     def _make(self, arguments: dict[str, Any]) -> Any:
         return type(self).generator(self.ctx.optimizer, **arguments)
 
+    @property
+    def _follows_score(self) -> bool:
+        return isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau)
+
     def _advance(self) -> None:
-        if not isinstance(self.scheduler, lr_scheduler.ReduceLROnPlateau):
+        if not self._follows_score:
             self.scheduler.step()
         elif self.ctx.last_scores_valid is not None and not math.isnan(score := self.ctx.leading_score):
             self.scheduler.step(score)
@@ -237,8 +243,6 @@ class ReduceOnPlateau(Scheduler):
         eps: NonNegativeFloat = 1e-8
 
     def _make(self, arguments: dict[str, Any]) -> Any:
-        if self.ctx.valid is None:
-            raise ValueError("it follows a validation score, so set validate, as in validate=0.2.")
         return super()._make({**arguments, "mode": arguments["mode"] or ("min" if self.ctx.minimizes else "max")})
 
 
