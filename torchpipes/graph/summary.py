@@ -8,11 +8,10 @@ import torch
 
 from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.recipe import Recipe
-from torchpipes.graph.weightless import META, Probe, probes_of, stand_in_for
+from torchpipes.graph.weightless import Probe, module_for_counting, probes_of, stand_in_for
 from torchpipes.shapes import Shape, is_known
 from torchpipes.shapes.dim import BatchSymbol
 from torchpipes.shapes.shape import symbols_in
-from torchpipes.training.randomness import seeded
 
 
 class Summary:
@@ -28,7 +27,7 @@ class Summary:
         # What is the same for two values of the unknown sizes does not depend on them.
         stand_in = stand_in_for([source.shape for source in sources])
         probes = zip(probes_of(sources, stand_in), probes_of(sources, 2 * stand_in), strict=True)
-        weights = {layer: _weights(layer) for layer in layers}
+        weights = {layer: _weights(layer, stand_in) for layer in layers}
         self._rows = [
             {**_place(source), **weights.pop(source.layer, _NO_WEIGHTS), **_layout(source.shape, *pair)}
             for source, pair in zip(sources, probes, strict=True)
@@ -41,7 +40,8 @@ class Summary:
         return pd.DataFrame(self._rows, dtype=object).set_index("op").astype({"params": int, "weight_bytes": int})
 
     def __repr__(self) -> str:
-        rows = [list(self._shown().columns), *self._shown().to_numpy().tolist()]
+        shown = self._shown()
+        rows = [list(shown.columns), *shown.to_numpy().tolist()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         aligned = [str.rjust if name in ("params", "weights", "per row") else str.ljust for name in rows[0]]
@@ -89,15 +89,10 @@ def _place(source: Source) -> dict[str, Any]:
     return {"op": _short_name(source), "inputs": inputs, "shape": source.shape}
 
 
-def _weights(layer: Layer) -> dict[str, int]:
+def _weights(layer: Layer, stand_in: int) -> dict[str, int]:
     if layer.op is None:
         return _NO_WEIGHTS
-    with seeded(0):
-        try:
-            with META:
-                module = layer.build()
-        except (RuntimeError, TypeError):  # its constructor looks at the values of its own weights
-            module = layer.build()
+    module = module_for_counting(layer, stand_in)
     parameters, buffers = (
         [tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)]
         for tensors in (module.parameters(), module.buffers())

@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from torchpipes.errors import Error, ShapeError
 from torchpipes.graph.layer import Layer
-from torchpipes.graph.weightless import META, dtype_guesses
+from torchpipes.graph.weightless import META, dtype_guesses, rehearsal
 from torchpipes.shapes import Dim, Shape, Size
 from torchpipes.shapes.dim import BatchSymbol, from_expression, substitute
 from torchpipes.shapes.shape import symbols_in
-from torchpipes.training.randomness import CPU, seeded
+from torchpipes.training.randomness import CPU
 
 Point = Mapping[Any, int]  # a value for each unknown
 
-_BASES = (12, 48, 240, 960)
+_BASES = (12, 48, 240, 672, 960)  # tried in turn, for a module that needs a multiple of something
 _MAX_STRIDE = 128
 _FAR = 1200
 _MAX_VALUES = 2**24  # in the inputs of a pass that needs real data
@@ -31,7 +32,7 @@ _MAX_VALUES = 2**24  # in the inputs of a pass that needs real data
 
 def trace_shapes(layer: Layer) -> list[Shape]:
     """The layer's output shapes, with the relations to its input's unknown sizes."""
-    with seeded(0), torch.no_grad():
+    with rehearsal(), torch.no_grad():
         try:
             return _Tracer(layer, META).shapes()
         except Exception as error:
@@ -56,6 +57,7 @@ class _Tracer:
         self._symbols = symbols_in(layer.shapes_in)
         self._seen: dict[tuple[int, ...], list[torch.Size] | None] = {}
         self._base, self._dtypes, self._outputs = self._first_pass()
+        self._data_dependent = self._data_dependent_axes() if device == CPU else set()
 
     def shapes(self) -> list[Shape]:
         # Unknowns that the module needs to be equal cannot move alone, so they move as one.
@@ -89,10 +91,22 @@ class _Tracer:
         cause = next(filter(_needs_data, errors), errors[0])
         raise ShapeError(f"The module fails on this input: {type(cause).__name__}: {cause}") from cause
 
-    def _forward(self, point: Point, dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
+    def _data_dependent_axes(self) -> set[tuple[int, int]]:
+        """The outputs and axes whose size changes with the input's values, as that of `x[x > 0]` does."""
+        axes = set()
+        for change in (torch.ones_like, torch.zeros_like, lambda tensor: -tensor.abs(), torch.clone):
+            with suppress(Exception):  # the module need not take any values
+                pairs = zip(self._outputs, self._forward(self._base, self._dtypes, change), strict=True)
+                for number, (first, other) in enumerate(pairs):
+                    axes |= {(number, axis) for axis in range(first.ndim) if first.size(axis) != other.size(axis)}
+        return axes
+
+    def _forward(
+        self, point: Point, dtypes: Sequence[torch.dtype], change: Callable[[torch.Tensor], torch.Tensor] = torch.detach
+    ) -> list[torch.Tensor]:
         with self._device:
             tensors = [
-                example_tensor([int(size) for size in shape.substitute(point)], dtype)
+                change(example_tensor([int(size) for size in shape.substitute(point)], dtype))
                 for shape, dtype in zip(self._layer.shapes_in, dtypes, strict=True)
             ]
             return list(self._layer.by_channel(self._layer.call(self._module, tensors)).values())
@@ -126,6 +140,8 @@ class _Tracer:
             sizes = self._sizes(point)
             return None if sizes is None else sizes[number][axis]
 
+        if (number, axis) in self._data_dependent:
+            return Dim()
         start = self._outputs[number].shape[axis]
         stairs = [self._staircase(group, size_at) for group in groups if size_at(self._moved(group)) != start]
         if None in stairs:

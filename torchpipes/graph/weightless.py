@@ -6,7 +6,9 @@ This is slow, so it runs only for a summary, and upstream of an op whose input i
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -21,6 +23,7 @@ from torchpipes.training.randomness import seeded
 META = torch.device("meta")
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INDICES = frozenset({torch.int32, torch.int64})
+NUMBERS = FLOATS | INDICES | {torch.uint8, torch.int8, torch.int16}
 
 _GUESSES = (torch.float32, torch.int64, torch.bool)
 _MAX_GUESSES = 27
@@ -34,6 +37,13 @@ class Probe(NamedTuple):
     knows_dtype: bool
     knows_layout: bool
     is_view: bool | None = None
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Passes that only look leave the random state alone, and leave warnings to the real ones."""
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 def dtype_guesses(dtypes: Iterable[torch.dtype | None]) -> Iterator[tuple[torch.dtype, ...]]:
@@ -50,10 +60,23 @@ def stand_in_for(shapes: Sequence[Shape]) -> int:
 
 def probes_of(sources: Sequence[Source], stand_in: int) -> list[Probe]:
     """What these outputs are like when the unknown sizes are `stand_in`."""
-    with seeded(0), META, torch.no_grad():
+    with rehearsal(), META, torch.no_grad():
         for layer in upstream((source.layer for source in sources), lambda layer: stand_in in layer.probes):
             layer.probes[stand_in] = _probe(layer, stand_in)
     return [source.layer.probes[stand_in][source.channel] for source in sources]
+
+
+def module_for_counting(layer: Layer, stand_in: int) -> torch.nn.Module:
+    """The layer's module, weightless if it can be, and with the sizes of lazy weights settled."""
+    with rehearsal():
+        try:
+            with META:
+                module = layer.build()
+                if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+                    _attempt(layer, module, [probe.tensor for probe in probes_of(layer.sources, stand_in)])
+        except (RuntimeError, TypeError):  # its constructor looks at the values of its own weights
+            return layer.build()
+    return module
 
 
 def check_inputs(layer: Layer) -> None:
@@ -80,7 +103,7 @@ def _check_layout(layer: Layer) -> None:
     tensors = [probe.tensor for probe in probes]
     if all(tensor.is_contiguous() for tensor in tensors) or not all(probe.knows_layout for probe in probes):
         return
-    with seeded(0), META:
+    with rehearsal(), META:
         module = layer.build()
         if not _attempt(layer, module, tensors) and _attempt(layer, module, [one.contiguous() for one in tensors]):
             raise ShapeError(
@@ -139,5 +162,13 @@ def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], tensor: 
     # Weightless tensors misreport the strides that a computation on a non-contiguous input gives.
     is_foreseeable = is_view or layer.op.only_moves_data or all(probe.tensor.is_contiguous() for probe in inputs)
     knows_layout = is_foreseeable and all(probe.knows_layout for probe in inputs)
-    depends_on_layout = layer.op.only_moves_data and not knows_layout
-    return Probe(tensor, knows_dtype, knows_layout, None if depends_on_layout else is_view)
+    if layer.op.only_moves_data and not knows_layout:  # whether it copies then depends on the input's layout
+        return Probe(tensor, knows_dtype, not tensor.storage_offset() and _closes_gaps(layer, module, inputs))
+    return Probe(tensor, knows_dtype, knows_layout, is_view)
+
+
+def _closes_gaps(layer: Layer, module: torch.nn.Module, inputs: list[Probe]) -> bool:
+    """Whether even inputs with gaps in memory, of which any view has gaps too, give contiguous outputs."""
+    gapped = [probe.tensor.new_empty((*probe.tensor.shape, 2))[..., 0] for probe in inputs]
+    outputs = _attempt(layer, module, gapped)
+    return bool(outputs) and all(output.is_contiguous() for output in outputs.values())

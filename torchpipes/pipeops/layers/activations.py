@@ -10,40 +10,35 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torchpipes import params
 from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import ShapesOut
+from torchpipes.graph.weightless import NUMBERS
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    FloatLayer,
-    OptionalTask,
-    ShapeKeeping,
-    builtin,
-)
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_ndim,
-    assert_not_batch_dim,
-    common_size,
-    valid_axis,
-)
+from torchpipes.pipeops.layers.base import FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.shapes import Shape, Shapes, assert_ndim, assert_not_batch_dim, common_size, valid_axis
 from torchpipes.shapes.relations import divides
 
 
+class _OnNumbers(ShapeKeeping):
+    """An activation that PyTorch also has for integers, but not for booleans."""
+
+    input_dtypes = (NUMBERS,)
+
+
 @builtin
-class Relu(ShapeKeeping):
+class Relu(_OnNumbers):
     """`max(x, 0)`."""
 
     default_id, module_generator = "nn_relu", torch.nn.ReLU
 
 
 @builtin
-class Relu6(ShapeKeeping):
+class Relu6(_OnNumbers):
     """`min(max(x, 0), 6)`."""
 
     default_id, module_generator = "nn_relu6", torch.nn.ReLU6
 
 
 @builtin
-class Selu(ShapeKeeping):
+class Selu(ShapeKeeping, FloatLayer):
     """An ELU that is scaled to keep mean 0 and variance 1."""
 
     default_id, module_generator = "nn_selu", torch.nn.SELU
@@ -57,14 +52,14 @@ class Sigmoid(ShapeKeeping):
 
 
 @builtin
-class LogSigmoid(ShapeKeeping):
+class LogSigmoid(ShapeKeeping, FloatLayer):
     """`log(sigmoid(x))`."""
 
     default_id, module_generator = "nn_log_sigmoid", torch.nn.LogSigmoid
 
 
 @builtin
-class HardSigmoid(ShapeKeeping):
+class HardSigmoid(ShapeKeeping, FloatLayer):
     """`x / 6 + 1 / 2`, held between 0 and 1."""
 
     default_id, module_generator = "nn_hardsigmoid", torch.nn.Hardsigmoid
@@ -78,35 +73,35 @@ class Tanh(ShapeKeeping):
 
 
 @builtin
-class TanhShrink(ShapeKeeping):
+class TanhShrink(_OnNumbers):
     """`x - tanh(x)`."""
 
     default_id, module_generator = "nn_tanhshrink", torch.nn.Tanhshrink
 
 
 @builtin
-class SoftSign(ShapeKeeping):
+class SoftSign(_OnNumbers):
     """`x / (1 + abs(x))`."""
 
     default_id, module_generator = "nn_softsign", torch.nn.Softsign
 
 
 @builtin
-class Silu(ShapeKeeping):
+class Silu(ShapeKeeping, FloatLayer):
     """`x * sigmoid(x)`."""
 
     default_id, module_generator = "nn_silu", torch.nn.SiLU
 
 
 @builtin
-class Mish(ShapeKeeping):
+class Mish(ShapeKeeping, FloatLayer):
     """`x * tanh(softplus(x))`."""
 
     default_id, module_generator = "nn_mish", torch.nn.Mish
 
 
 @builtin
-class Elu(ShapeKeeping):
+class Elu(ShapeKeeping, FloatLayer):
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
 
     default_id, module_generator = "nn_elu", torch.nn.ELU
@@ -116,7 +111,7 @@ class Elu(ShapeKeeping):
 
 
 @builtin
-class Celu(ShapeKeeping):
+class Celu(ShapeKeeping, FloatLayer):
     """`x` above 0, and `alpha * (exp(x / alpha) - 1)` below."""
 
     default_id, module_generator = "nn_celu", torch.nn.CELU
@@ -126,7 +121,7 @@ class Celu(ShapeKeeping):
 
 
 @builtin
-class LeakyRelu(ShapeKeeping):
+class LeakyRelu(ShapeKeeping, FloatLayer):
     """`x` above 0, and `negative_slope * x` below."""
 
     default_id, module_generator = "nn_leaky_relu", torch.nn.LeakyReLU
@@ -136,7 +131,7 @@ class LeakyRelu(ShapeKeeping):
 
 
 @builtin
-class Gelu(ShapeKeeping):
+class Gelu(ShapeKeeping, FloatLayer):
     """`x` times the normal distribution function of `x`."""
 
     default_id, module_generator = "nn_gelu", torch.nn.GELU
@@ -146,7 +141,7 @@ class Gelu(ShapeKeeping):
 
 
 @builtin
-class HardShrink(ShapeKeeping):
+class HardShrink(ShapeKeeping, FloatLayer):
     """0 within `lambd` of 0, and `x` beyond."""
 
     default_id, module_generator = "nn_hardshrink", torch.nn.Hardshrink
@@ -156,7 +151,7 @@ class HardShrink(ShapeKeeping):
 
 
 @builtin
-class SoftShrink(ShapeKeeping):
+class SoftShrink(ShapeKeeping, FloatLayer):
     """`x`, moved towards 0 by up to `lambd`."""
 
     default_id, module_generator = "nn_softshrink", torch.nn.Softshrink
@@ -166,7 +161,7 @@ class SoftShrink(ShapeKeeping):
 
 
 @builtin
-class SoftPlus(ShapeKeeping):
+class SoftPlus(ShapeKeeping, FloatLayer):
     """`log(1 + exp(beta * x)) / beta`, and `x` where `beta * x` exceeds `threshold`."""
 
     default_id, module_generator = "nn_softplus", torch.nn.Softplus
@@ -177,7 +172,7 @@ class SoftPlus(ShapeKeeping):
 
 
 @builtin
-class Threshold(ShapeKeeping):
+class Threshold(_OnNumbers):
     """`x` above `threshold`, and `value` elsewhere."""
 
     default_id, module_generator = "nn_threshold", torch.nn.Threshold
@@ -188,7 +183,7 @@ class Threshold(ShapeKeeping):
 
 
 @builtin
-class HardTanh(ShapeKeeping):
+class HardTanh(_OnNumbers):
     """`x`, held between `min_val` and `max_val`."""
 
     default_id, module_generator = "nn_hardtanh", torch.nn.Hardtanh

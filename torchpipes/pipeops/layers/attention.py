@@ -23,13 +23,7 @@ from torchpipes.pipeops.layers.base import (
     known_size,
     require_multiple,
 )
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_ndim,
-    common_size,
-    is_known,
-)
+from torchpipes.shapes import Shape, Shapes, assert_ndim, common_size, is_known
 from torchpipes.shapes.relations import exceeds
 
 ModuleFactory = Callable[..., torch.nn.Module]

@@ -74,6 +74,14 @@ def common_dtype(shapes: Iterable[Shape]) -> torch.dtype | None:
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
+def required_dtype(shapes: Iterable[Shape], what: str) -> torch.dtype | None:
+    """The dtype of tensors that PyTorch does not convert to a common one, if any of them states it."""
+    dtypes = list(dict.fromkeys(shape.dtype for shape in shapes if shape.dtype is not None))
+    if len(dtypes) > 1:
+        raise ShapeError(f'{what} need one dtype, got {dtypes[0]} and {dtypes[1]}. nn("cast", dtype=...) converts.')
+    return dtypes[0] if dtypes else None
+
+
 def require_multiple(size: int, what: str, divisor: int, name: str) -> None:
     """Raise unless a size can be split into `divisor` equal parts."""
     if size % divisor:

@@ -7,18 +7,8 @@ from torchpipes import params
 from torchpipes.errors import ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Arguments,
-    FloatLayer,
-    OptionalTask,
-    ShapeKeeping,
-    builtin,
-)
-from torchpipes.shapes import (
-    Dim,
-    Shapes,
-    assert_known_dims,
-)
+from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.shapes import Dim, Shapes, assert_known_dims
 
 
 @builtin

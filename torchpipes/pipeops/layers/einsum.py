@@ -14,20 +14,9 @@ from torchpipes.errors import ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import FLOATS
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Method,
-    OptionalTask,
-    builtin,
-    common_dtype,
-)
+from torchpipes.pipeops.layers.base import Method, OptionalTask, builtin, common_dtype, required_dtype
 from torchpipes.pipeops.layers.merge import VariadicLayer
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    Size,
-    assert_ndim,
-    common_size,
-)
+from torchpipes.shapes import Shape, Shapes, Size, assert_ndim, common_size
 from torchpipes.shapes.rules import broadcast_size
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
@@ -51,7 +40,7 @@ class Matmul(PipeOpTorch):
             assert_ndim(shape, min=1)
         common_size([left[-1], right[-2:][0]], "The inner sizes")
         stacked = _broadcast_from_right([left[:-2], right[:-2]], "The sizes before the matrices")
-        return [Shape((*stacked, *left[-2:-1], *right[-2:][1:]), common_dtype(shapes_in))]
+        return [Shape((*stacked, *left[-2:-1], *right[-2:][1:]), required_dtype(shapes_in, "The factors"))]
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         return Method("matmul")
@@ -111,6 +100,11 @@ class Einsum(VariadicLayer):
             letter: broadcast_size([own[letter] for own, _ in operands if letter in own], f"The sizes of {letter!r}")
             for letter in filter(str.isalpha, "".join(terms))
         }
+        # A sum over two operands is a matrix product, which converts no dtype. Other products do.
+        if len(operands) == 2 and any(
+            letter not in output and all(own.get(letter, 1) != 1 for own, _ in operands) for letter in sizes
+        ):
+            required_dtype(shapes_in, "The factors")
         before, has_dots, after = output.partition("...")
         result = [
             *(sizes[letter] for letter in before),

@@ -13,20 +13,9 @@ from torchpipes.graph.channel import channel_names
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Method,
-    OptionalTask,
-    builtin,
-)
+from torchpipes.pipeops.layers.base import Method, OptionalTask, builtin, required_dtype
 from torchpipes.pipeops.layers.layout import Rearranging
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    Size,
-    assert_same_ndim,
-    common_size,
-    valid_axis,
-)
+from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, common_size, valid_axis
 from torchpipes.shapes.relations import exceeds
 
 
@@ -152,8 +141,7 @@ class Scatter(PipeOpTorch):
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         _check_index(shapes_in, param_vals.dim)
-        if len({shape.dtype for name, shape in shapes_in.items() if name != "index"} - {None}) > 1:
-            raise ShapeError(f"input and src need one dtype, got {shapes_in[0].dtype} and {shapes_in[2].dtype}.")
+        required_dtype([shapes_in["input"], *shapes_in[2:]], "input and src")
         return [shapes_in["input"]]
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:

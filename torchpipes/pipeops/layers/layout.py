@@ -12,22 +12,8 @@ from torchpipes import params
 from torchpipes.errors import ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Axes,
-    Method,
-    OptionalTask,
-    builtin,
-    distinct_axes,
-)
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    Size,
-    assert_ndim,
-    common_size,
-    reshape_output_shape,
-    valid_axis,
-)
+from torchpipes.pipeops.layers.base import Axes, Method, OptionalTask, builtin, distinct_axes
+from torchpipes.shapes import Shape, Shapes, Size, assert_ndim, common_size, reshape_output_shape, valid_axis
 
 
 class Rearranging(PipeOpTorch):
@@ -148,6 +134,10 @@ def _padded(shape: Shape, sizes: Sequence[int], name: str) -> list[Size]:
     return [*[1] * (len(sizes) - len(shape)), *shape]
 
 
+def _stretched(old: Size, new: int) -> Size:
+    return new if old == 1 else common_size([old, new], "Only a size of 1 stretches, so the sizes")
+
+
 @builtin
 class Expand(Rearranging):
     """A view in which axes of size 1 are stretched, with stride 0."""
@@ -161,14 +151,7 @@ class Expand(Rearranging):
         pairs = zip(_padded(shape, param_vals.size, "size"), param_vals.size, strict=True)
         if -1 in param_vals.size[: len(param_vals.size) - len(shape)]:
             raise ShapeError("A new leading axis has no size for -1 to keep.")
-        return [
-            old
-            if new == -1
-            else new
-            if old == 1
-            else common_size([old, new], "Only a size of 1 stretches, so the sizes")
-            for old, new in pairs
-        ]
+        return [old if new == -1 else _stretched(old, new) for old, new in pairs]
 
 
 @builtin

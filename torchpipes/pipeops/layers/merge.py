@@ -23,15 +23,7 @@ from torchpipes.pipeops.layers.base import (
     common_dtype,
     distinct_axes,
 )
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    Size,
-    assert_same_ndim,
-    broadcast_shapes,
-    common_size,
-    valid_axis,
-)
+from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
 
 
 class VariadicLayer(PipeOpTorch):

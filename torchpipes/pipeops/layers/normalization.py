@@ -16,12 +16,7 @@ from torchpipes.pipeops.layers.base import (
     known_size,
     require_multiple,
 )
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_known_dims,
-    assert_ndim,
-)
+from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 
 
 class _BatchNorm(ShapeKeeping, FloatLayer):

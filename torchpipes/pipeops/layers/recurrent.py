@@ -10,18 +10,8 @@ from pydantic import Field, PositiveInt
 from torchpipes import params
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Arguments,
-    FloatLayer,
-    OptionalTask,
-    builtin,
-)
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_known_dims,
-    assert_ndim,
-)
+from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
+from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 
 
 class _RecurrentParams(params.Params):

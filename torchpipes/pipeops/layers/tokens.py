@@ -12,19 +12,8 @@ from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Arguments,
-    FloatLayer,
-    OptionalTask,
-    builtin,
-)
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_known_dims,
-    assert_ndim,
-    common_size,
-)
+from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
+from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
 
 Initialization = Literal["uniform", "normal"]
 

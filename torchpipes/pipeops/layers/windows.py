@@ -10,21 +10,8 @@ from torchpipes import params
 from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import (
-    Arguments,
-    FloatLayer,
-    OptionalTask,
-    builtin,
-    known_size,
-    require_multiple,
-)
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    Size,
-    assert_ndim,
-    assert_positive_extent,
-)
+from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin, known_size, require_multiple
+from torchpipes.shapes import Shape, Shapes, Size, assert_ndim, assert_positive_extent
 from torchpipes.shapes.relations import exceeds
 
 Extent = PositiveInt | tuple[PositiveInt, ...]

@@ -1,10 +1,9 @@
 """Any function or module class as a layer, in one line."""
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
@@ -14,28 +13,19 @@ from torchpipes import params
 from torchpipes.errors import ParamError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.params.signature import call_with_declared, named_arguments
-from torchpipes.pipeops.custom import (
-    apply_shape_rule,
-    check_shape_rule,
-    input_channels,
-    module_params,
-    output_channels,
-)
-from torchpipes.pipeops.layers.base import (
-    OptionalTask,
-    builtin,
-    known_size,
-)
-from torchpipes.shapes import (
-    Shapes,
-)
+from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature
+from torchpipes.pipeops.custom import apply_shape_rule, check_shape_rule, input_channels, module_params, output_channels
+from torchpipes.pipeops.layers.base import OptionalTask, builtin, known_size
+from torchpipes.shapes import Shapes
 
-# The arguments by which torch's layers ask for an input size, and the axis that has it.
+# The arguments by which torch's layers ask for an input size, and the input and the axis that have it.
 _INPUT_SIZES = {
-    **dict.fromkeys(("in_features", "input_size", "d_model", "embed_dim", "normalized_shape"), -1),
-    **dict.fromkeys(("in_channels", "num_features", "num_channels"), 1),
+    **dict.fromkeys(("in_features", "in1_features", "input_size", "d_model", "embed_dim", "normalized_shape"), (0, -1)),
+    **dict.fromkeys(("in_channels", "num_features", "num_channels"), (0, 1)),
+    "in2_features": (1, -1),
 }
+_RECURRENT = (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU)
+_RETURNS_PAIR = {kind.forward for kind in (*_RECURRENT, torch.nn.MultiheadAttention)}
 
 
 class _Wrapper(PipeOpTorch):
@@ -73,22 +63,36 @@ class FunctionLayer(_Wrapper):
         function, declared = self.config.fn, self.config.param_set
         if isinstance(function, torch.nn.Module | type):
             raise ParamError(f'{self.id} takes a function. For a module, use nn("module", ModuleClass, ...).')
-        if inspect.isbuiltin(function):  # torch's own have no signature
+        try:
+            names = tuple(named_arguments(function))
+        except ValueError:  # most of torch's own have no signature
             return declared or params.Params
-        return module_params(self.id, function, declared, tuple(named_arguments(function))[:1])
+        return module_params(self.id, function, declared, names[:1])
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         return Function(self.config.fn, param_vals)
 
 
+class _RnnParams(params.Params):
+    nonlinearity: Literal["tanh", "relu"] = "tanh"
+
+
+def _recurrent_params(kind: type) -> type[params.Params]:
+    """torch's recurrent layers pass their arguments on unnamed."""
+    without = ("mode",) if kind is torch.nn.LSTM else ("mode", "proj_size")
+    return params_from_signature(torch.nn.RNNBase, without, _RnnParams if kind is torch.nn.RNN else params.Params)
+
+
 @cache
-def _with_optional_sizes(schema: type[params.Params]) -> type[params.Params]:
-    sizes: dict[str, Any] = {
+def _with_graph_defaults(schema: type[params.Params]) -> type[params.Params]:
+    fields: dict[str, Any] = {
         name: (Any, Field(None, description="By default, from the input's shape."))
         for name, field in schema.model_fields.items()
         if name in _INPUT_SIZES and field.is_required()
     }
-    return pydantic.create_model("Params", __base__=schema, **sizes)
+    if "batch_first" in schema.model_fields:  # torch's default would mix the rows of a batch without an error
+        fields["batch_first"] = (bool, True)
+    return pydantic.create_model("Params", __base__=schema, **fields)
 
 
 @builtin
@@ -96,8 +100,9 @@ class ModuleLayer(_Wrapper):
     """Any torch module class: `nn("module", torch.nn.InstanceNorm1d, affine=True)`.
 
     The arguments of `__init__` are the parameters. An input size with one of torch's usual names,
-    such as `in_features`, `in_channels` or `num_features`, is filled in. Of a module that exists
-    already, each network gets a copy, with the weights that it had when the op was made.
+    such as `in_features`, `in_channels` or `num_features`, is filled in, and `batch_first` is True.
+    torch's recurrent and attention layers give their output alone, without states or weights. Of a
+    module that exists already, each network gets a copy, with the weights that it had when the op was made.
     """
 
     default_id = "nn_module"
@@ -118,17 +123,25 @@ class ModuleLayer(_Wrapper):
         return output_channels(self.id, self.config.n_outputs)
 
     def _schema(self) -> type[params.Params]:
-        if isinstance(self.config.module, torch.nn.Module):
+        module, declared = self.config.module, self.config.param_set
+        if isinstance(module, torch.nn.Module):
             return params.Params
-        return _with_optional_sizes(module_params(self.id, self.config.module, self.config.param_set))
+        if module in _RECURRENT and declared is None:
+            return _with_graph_defaults(_recurrent_params(module))
+        return _with_graph_defaults(module_params(self.id, module, declared))
+
+    def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
+        forward = getattr(self.config.module, "forward", None)
+        is_pair = getattr(forward, "__func__", forward) in _RETURNS_PAIR
+        return module(*inputs)[0] if is_pair and len(self.output) == 1 else module(*inputs)
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         module: Any = self.config.module
         if isinstance(module, torch.nn.Module):
             return copy.deepcopy(module).to(torch.get_default_device())
         arguments = dict(param_vals)
-        for name, axis in _INPUT_SIZES.items():
+        for name, (position, axis) in _INPUT_SIZES.items():
             if name in arguments and arguments[name] is None:
-                arguments[name] = known_size(shapes_in[0], axis, name)
+                arguments[name] = known_size(shapes_in[position], axis, name)
         made: torch.nn.Module = call_with_declared(module, {"shapes_in": shapes_in, "task": task}, **arguments)
         return made
