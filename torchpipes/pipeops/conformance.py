@@ -11,7 +11,7 @@ import torch
 
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError, ShapeError, TrainingError
-from torchpipes.graph.graph import GraphLike, as_graph
+from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.tracing import example_tensor
 from torchpipes.graph.weightless import dtype_guesses
@@ -28,54 +28,66 @@ def check_pipeop(op: GraphLike, shapes_in: Any, task: Task | None = None) -> Non
     """Raise a `torchpipes.Error` unless a layer op, or a graph of them, is sound for these shapes.
 
     Its declared shapes must match real forward passes, in which each unknown size takes different
-    values. Gradients must reach every weight and input, eval mode must be deterministic, inputs
-    must be left unchanged, and a copy and a pickled copy must build the same module.
+    values, and eval mode also gets a single row. Gradients must reach every weight and input, eval
+    mode must be deterministic, inputs must be left unchanged, and a copy and a pickled copy must
+    build the same module.
     """
     graph = as_graph(op)
     name = ", ".join(graph.ids()[:3])
     with seeded(0), torch.enable_grad():
         recipe = graph.recipe(shapes_in, task)
-        examples = list(itertools.islice(_examples(graph, recipe, task), _N_PASSES))
+        accepted = itertools.islice(_accepted_shapes(graph, recipe, task, _BATCH_SIZES), _N_PASSES)
+        examples = [_runnable(name, recipe, shapes) for shapes in accepted]
         if not examples:
             raise ShapeError(f"{name}: no values for the unknown sizes were found that the op accepts. State them.")
         for inputs in examples:
             _check_pass(name, recipe, inputs)
+        for shapes in itertools.islice(_accepted_shapes(graph, recipe, task, [1]), 1):
+            one_row = _example(shapes, [tensor.dtype for tensor in examples[0]])
+            recipe.checked_forward(recipe.build().eval(), one_row)
         for twin in _copies(name, graph):
             _check_copy(name, recipe, twin.recipe(shapes_in, task), examples[0])
 
 
-def _examples(graph: Any, recipe: Recipe, task: Task | None) -> Iterator[list[torch.Tensor]]:
-    """Inputs for which the op's own rule has no objection, with ever other sizes."""
+def _accepted_shapes(graph: Graph, recipe: Recipe, task: Task | None, batches: Sequence[int]) -> Iterator[list[Shape]]:
+    """Known input shapes to which the op's own rule has no objection, with ever other sizes."""
     shapes = [layer.shapes_out["output"] for layer in recipe.inputs]
-    for values in _assignments(shapes):
+    for values in _assignments(shapes, batches):
         try:
             concrete = [shape.substitute(values) for shape in shapes]
             graph.shapes_out(concrete, task)
         except ShapeError:
             continue
-        yield _runnable(recipe, concrete)
+        yield concrete
 
 
-def _assignments(shapes: Sequence[Shape]) -> Iterator[dict[Any, int]]:
+def _assignments(shapes: Sequence[Shape], batches: Sequence[int]) -> Iterator[dict[Any, int]]:
     """Distinct sizes, odd and even; then rounder and larger ones; then equal ones; then those that are known."""
     symbols = symbols_in(shapes)
     known = sorted({size for shape in shapes for size in shape if is_known(size) and size > 1})
     spreads = [(7, 3), (12, 5), (17, 2), (24, 12), (48, 24), (96, 48), (240, 48), (7, 0), (12, 0), (17, 0), (48, 0)]
-    for (start, step), batch in zip([*spreads, *((size, 0) for size in known * 2)], itertools.cycle(_BATCH_SIZES)):
+    for (start, step), batch in zip([*spreads, *((size, 0) for size in known * 2)], itertools.cycle(batches)):
         yield {s: batch if isinstance(s, BatchSymbol) else start + step * n for n, s in enumerate(symbols)}
 
 
-def _runnable(recipe: Recipe, shapes: Sequence[Shape]) -> list[torch.Tensor]:
+def _example(shapes: Sequence[Shape], dtypes: Sequence[torch.dtype]) -> list[torch.Tensor]:
+    return [example_tensor(list(map(int, shape)), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+
+
+def _runnable(name: str, recipe: Recipe, shapes: Sequence[Shape]) -> list[torch.Tensor]:
     """Tensors of these shapes, in the first dtypes under which the module runs."""
     errors = []
     for dtypes in dtype_guesses(shape.dtype for shape in shapes):
-        tensors = [example_tensor(list(map(int, shape)), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        tensors = _example(shapes, dtypes)
+        given = [tensor.clone() for tensor in tensors]
         try:
-            recipe.checked_forward(recipe.build(), [tensor.clone() for tensor in tensors])
+            recipe.checked_forward(recipe.build(), given)
         except TrainingError as error:
             errors.append(error)
-        else:
-            return tensors
+            continue
+        if not all(map(torch.equal, tensors, given)):
+            raise GraphError(f"{name} changes its input in place, as through .data or .numpy(). Work on a copy.")
+        return tensors
     raise errors[0]
 
 
@@ -90,7 +102,10 @@ def _check_pass(name: str, recipe: Recipe, inputs: list[torch.Tensor]) -> None:
     }
     total = sum((output * torch.randn_like(output)).sum() for output in floats)
     if isinstance(total, torch.Tensor) and total.requires_grad:
-        total.backward()
+        try:
+            total.backward()
+        except RuntimeError as error:
+            raise GraphError(f"{name}: the backward pass fails: {error}") from error
     for what, tensor in learnable.items() if floats else ():
         if tensor.grad is None:
             raise GraphError(f"{name}: no gradient reaches the {what}. Is it detached, or unused?")
@@ -101,7 +116,7 @@ def _check_pass(name: str, recipe: Recipe, inputs: list[torch.Tensor]) -> None:
         raise GraphError(f"{name}: two passes in eval mode differ. Draw random numbers only if self.training.")
 
 
-def _copies(name: str, graph: Any) -> list[Any]:
+def _copies(name: str, graph: Graph) -> list[Graph]:
     try:
         return [graph.clone(), copy.deepcopy(graph), pickle.loads(cloudpickle.dumps(graph))]
     except Exception as error:
