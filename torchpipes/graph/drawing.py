@@ -1,5 +1,6 @@
 """Drawing boxes and arrows in rows from top to bottom, with matplotlib alone."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
@@ -83,7 +84,11 @@ def _routed(boxes: Mapping[str, Box], arrows: Sequence[Arrow]) -> tuple[Any, lis
     plain: Any = nx.DiGraph()
     plain.add_nodes_from(boxes)
     plain.add_edges_from(ends)
-    row_of = {node: row for row, nodes in enumerate(nx.topological_generations(plain)) for node in nodes}
+    spaced = plain.copy()
+    for (source, target), count in Counter(ends).items():
+        if count > 1:  # arrows between the same boxes spread out over a row of their own
+            nx.add_path(spaced, [source, ("between", source, target), target])
+    row_of = {node: row for row, nodes in enumerate(nx.topological_generations(spaced)) for node in nodes}
     dag: Any = nx.DiGraph()
     dag.add_nodes_from((node, {"row": row_of[node]}) for node in plain)
     routes = []

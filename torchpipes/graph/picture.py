@@ -6,7 +6,7 @@ from typing import Any
 
 from torchpipes.data.task import Task
 from torchpipes.figures import Figure
-from torchpipes.graph.channel import NO_OP
+from torchpipes.graph.channel import NO_OP, VARARG
 from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.drawing import Arrow, Box, draw
 from torchpipes.graph.pipeop import PipeOp
@@ -29,7 +29,8 @@ def draw_ops(wiring: Wiring, given: Mapping[str, list[Any]], made: Mapping[str, 
     arrows = [Arrow(edge.src_id, edge.dst_id, leaving(edge.src_id, edge.src_channel)) for edge in wiring.edges]
     for id, channel in wiring.schedule.inputs:
         position = wiring.ops[id].input.index(channel)
-        arrows.append(Arrow(None, id, _describe(given[id][position]) if id in given else ""))
+        items = given.get(id, [])[position : None if channel.name == VARARG else position + 1]
+        arrows += [Arrow(None, id, _describe(item)) for item in items or [None]]
     arrows += [Arrow(id, None, leaving(id, channel.name)) for id, channel in wiring.schedule.outputs]
     return draw({id: Box(id, _small_print(op), _colour(op)) for id, op in wiring.ops.items()}, arrows)
 
