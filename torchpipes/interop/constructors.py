@@ -44,6 +44,9 @@ def constructor_arguments(layer: torch.nn.Module) -> dict[str, Any] | None:
             value = value is not None
         if not _is_default(value, argument):
             arguments[name] = value
+    dtypes = {tensor.dtype for tensor in layer.state_dict().values() if tensor.is_floating_point()}
+    if "dtype" in signature and dtypes - {torch.float32}:
+        arguments["dtype"] = dtypes.pop()
     try:
         with torch.device("meta"):
             twin = kind(**arguments)
@@ -58,4 +61,4 @@ def _is_default(value: Any, argument: inspect.Parameter) -> bool:
 
 
 def _outline(layer: torch.nn.Module) -> tuple[Any, ...]:
-    return repr(layer), [(name, tensor.shape) for name, tensor in layer.state_dict().items()]
+    return repr(layer), [(name, tensor.shape, tensor.dtype) for name, tensor in layer.state_dict().items()]
