@@ -160,3 +160,11 @@ def test_random_chains_have_the_layouts_of_real_tensors(batch):
         table = graph.summary([(batch, 2, 3, 4)]).to_frame()[["memory", "contiguous", "strides", "offset"]]
         assert table.to_numpy().tolist()[2:] == expected, graph
     assert n_refused >= 5
+
+
+def test_axes_of_size_one_can_hide_a_layout_from_weightless_tensors():
+    graph = nn("permute", dims=(0, 3, 1, 2)) >> nn("conv2d", out_channels=2, kernel_size=1)
+    graph >>= nn("permute", id="back", dims=(0, 2, 3, 1)) >> nn("view", shape=(-1, 24))
+    contiguous = graph.summary([(None, 3, 4, 1)]).to_frame().contiguous
+    assert (contiguous["permute"], contiguous["conv2d"]) == (True, None)
+    assert graph.to_module([(None, 3, 4, 1)])(torch.ones(5, 3, 4, 1)).shape == (5, 24)

@@ -77,6 +77,7 @@ REFUSED = [
     (nn("tokenizer_categ", d_token=5), [(N, 9)], "Pass task=, or set cardinalities"),
     (nn("multihead_attention", num_heads=2), [(N, 5, 5)], "multiple of num_heads=2"),
     (nn("multihead_attention", num_heads=2, mode="cross"), [(N, 5, 4), (N, 7, N)], "features .* must be known"),
+    (nn("transformer_encoder_layer", nhead=2, src_mask=True), [(3, 5, 4), (5, 3)], "sizes of src_mask"),
     (nn("einsum", equation="bi,bi"), [(N, 3)], "2 operands, but the op has 1"),
     (nn("einsum", equation="bii"), [(N, 3, 1)], "sizes of 'i' in 'bii'"),
 ]

@@ -160,11 +160,16 @@ def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], tensor: 
     stated = any(shape.dtype == tensor.dtype for shape in layer.shapes_out.values())
     knows_dtype = all(probe.knows_dtype for probe in inputs) or (has_weights and tensor.is_floating_point()) or stated
     # Weightless tensors misreport the strides that a computation on a non-contiguous input gives.
-    is_foreseeable = is_view or layer.op.only_moves_data or all(probe.tensor.is_contiguous() for probe in inputs)
+    is_foreseeable = is_view or layer.op.only_moves_data or all(_is_row_major(probe.tensor) for probe in inputs)
     knows_layout = is_foreseeable and all(probe.knows_layout for probe in inputs)
     if layer.op.only_moves_data and not knows_layout:  # whether it copies then depends on the input's layout
         return Probe(tensor, knows_dtype, not tensor.storage_offset() and _closes_gaps(layer, module, inputs))
     return Probe(tensor, knows_dtype, knows_layout, is_view)
+
+
+def _is_row_major(tensor: torch.Tensor) -> bool:
+    """Stricter than `is_contiguous`: a convolution also heeds the strides of axes of size 1."""
+    return tensor.stride() == tensor.new_empty(tensor.shape).stride()
 
 
 def _closes_gaps(layer: Layer, module: torch.nn.Module, inputs: list[Probe]) -> bool:

@@ -129,7 +129,7 @@ class TransformerEncoderLayer(PipeOpTorch):
             assert_ndim(mask, (2, 3))
             # A first axis written as None is taken for the batch, but a mask's is not.
             for size in mask[-2:]:
-                if size != shape[0]:
+                if is_known(size) or size != shape[0]:
                     common_size([shape[1], size], "The length and the sizes of src_mask")
             if len(mask) == 3 and is_known(mask[0]) and is_known(shape[0]):
                 common_size([mask[0], shape[0] * param_vals.nhead], "Axis 0 of src_mask and batch * nhead")
