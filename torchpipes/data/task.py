@@ -42,6 +42,7 @@ class Task:
     default_loss: ClassVar[Any] = None
     default_measure: ClassVar[Any] = None
 
+    _used: frozenset[str] = frozenset()
     _transforms: tuple[tuple[Callable[[Array], Any], Callable[[Array], Any]], ...] = ()  # of the target, and back
 
     def __init__(
@@ -215,9 +216,14 @@ class Task:
             _groups=None if self._groups is None else self._groups[positions],
         )
 
-    def with_columns(self, columns: Mapping[str, Column]) -> Self:
-        """The task with other features for the same rows."""
-        return self._with(_columns=dict(columns))
+    def with_columns(self, columns: Mapping[str, Column], made_from: Iterable[str] = ()) -> Self:
+        """The task with other features for the same rows. Those in `made_from` live on in them."""
+        return self._with(_columns=dict(columns), _used=self._used.union(made_from))
+
+    def unused_features(self) -> list[str]:
+        """The features that no ingress op took, neither as they are nor, on another branch, transformed."""
+        taken = self._used.union(*(network_input.columns for network_input in self._inputs.values()))
+        return [name for name in self._columns if name not in taken]
 
     def without_features(self) -> Self:
         """The task with its rows and target alone, which lets the features' memory go."""
@@ -236,7 +242,9 @@ class Task:
         if (other._target_names, other._transforms) != (self._target_names, self._transforms):
             raise DataError("Branches that meet must have the same target. Transform it before the graph splits.")
         return self._with(
-            _columns={**self._columns, **other._columns, **self._columns}, _inputs={**self._inputs, **other._inputs}
+            _columns={**self._columns, **other._columns, **self._columns},
+            _inputs={**self._inputs, **other._inputs},
+            _used=self._used | other._used,
         )
 
     def schema(self) -> Self:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from torchpipes.data.column import CATEGORIES
@@ -167,8 +168,10 @@ def _find_sources(layers: list[Layer], pointers: Iterable[tuple[str, str] | str]
 def require_features_taken(descriptors: Sequence[ModelDescriptor]) -> None:
     """Raise if a feature reached an ingress op and none took it."""
     tasks = [one.task for one in descriptors if one.task is not None and one.task.inputs]
-    taken = {name for task in tasks for network_input in task.inputs.values() for name in network_input.columns}
-    left = {name: column.kind for task in tasks for name, column in task.columns.items() if name not in taken}
+    if not tasks:
+        return
+    task = reduce(Task.join, tasks)
+    left = {name: task.columns[name].kind for name in task.unused_features()}
     if not left:
         return
     kind = next(iter(left.values()))

@@ -13,6 +13,7 @@ from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.pipeop import name_the_op
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.shapes.dim import substitute
+from torchpipes.training.internals import base_of, change_count, is_kept_by_its_maker
 
 if TYPE_CHECKING:
     from torchpipes.graph.recipe import Recipe
@@ -34,9 +35,9 @@ def checked_forward(
         uses.subtract(layer.sources)
         live = {source: tensor for source, tensor in live.items() if uses[source]}
         module = network.get_submodule(layer.id)
-        for_gradients = [one for one in map(_base, arguments) if one in read or _is_kept_by_its_maker(one)]
+        for_gradients = [one for one in map(base_of, arguments) if one in read or is_kept_by_its_maker(one)]
         outputs = layer.by_channel(checked_call(layer, module, arguments, needed=[*live.values(), *for_gradients]))
-        read |= set(map(_base, arguments)) - set(map(_base, outputs.values()))
+        read |= set(map(base_of, arguments)) - set(map(base_of, outputs.values()))
         for channel, tensor in outputs.items():
             _check_declaration(layer, channel, tensor, sizes)
             live[Source(layer, channel)] = tensor
@@ -47,7 +48,7 @@ def checked_call(
     layer: Layer, module: torch.nn.Module, arguments: Sequence[torch.Tensor], needed: Collection[torch.Tensor]
 ) -> Any:
     """The module's result. Raises if it fails, or changes a tensor that is still needed."""
-    versions = _versions(needed)
+    versions = list(map(change_count, needed))
     try:
         result = layer.call(module, arguments)
     except Error as error:
@@ -56,27 +57,12 @@ def checked_call(
     except Exception as error:
         given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in arguments)
         raise TrainingError(f"{layer.id} fails on {given}: {type(error).__name__}: {error}") from error
-    if versions != _versions(needed):
+    if versions != list(map(change_count, needed)):
         raise GraphError(
             f"{layer.id} changes its input in place, which corrupts the data, another path or the gradients. "
             "Write x = x + y for x += y, and leave out inplace=True and methods that end in an underscore."
         )
     return result
-
-
-def _base(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that a view looks at."""
-    return tensor if tensor._base is None else tensor._base
-
-
-def _is_kept_by_its_maker(tensor: torch.Tensor) -> bool:
-    """Whether the gradient of the function that gave a tensor is computed from it, as that of relu is."""
-    return hasattr(type(tensor.grad_fn), "_saved_result")
-
-
-def _versions(tensors: Collection[torch.Tensor]) -> list[int]:
-    """Counts of the changes in place, each shared by all views of one memory."""
-    return [tensor._version for tensor in tensors]
 
 
 def _check_declaration(layer: Layer, channel: str, tensor: torch.Tensor, sizes: dict[Any, int]) -> None:

@@ -34,6 +34,7 @@ from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.loop import Interrupted, run_jobs
+from torchpipes.training.processes import of_first_process, share_a_fit
 from torchpipes.training.randomness import seed_for, seeded, settle_seed
 
 if TYPE_CHECKING:
@@ -148,6 +149,8 @@ class Learner(params.Configurable):
         callbacks = [one for op in graph.pipeops.values() if isinstance(op, SetCallbacks) for one in op.callbacks]
         checkpoint = checkpoint_to_resume(settings.resume, callbacks)
         seed = checkpoint["seed"] if checkpoint and not isinstance(settings.seed, int) else settle_seed(settings.seed)
+        if share_a_fit(settings.distributed):
+            seed, checkpoint = of_first_process((seed, checkpoint))
         task, held_out = _split(task, settings, seed)
         model.param_set["seed"] = seed
         with seeded(seed_for("preprocessing", seed)):

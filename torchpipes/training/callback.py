@@ -24,6 +24,12 @@ class TorchCallback(params.Configurable):
     ctx: Context
     weight: float = 0
     steers: ClassVar[bool] = False  # it changes the training, so a fit cannot resume with other values of it
+    is_writer: ClassVar[bool] = False  # of several processes that share a fit, only the first runs it
+
+    @property
+    def is_passive(self) -> bool:
+        """Whether it keeps its hands off the network, the batches and the gradients. Steps can then be faster."""
+        return False
 
     def on_begin(self) -> None:
         """The network and the optimizer exist."""

@@ -14,7 +14,7 @@ import torch
 
 from torchpipes.archive import read_archive, write_archive
 from torchpipes.errors import LoadError, TrainingError, listing
-from torchpipes.training.identity import Identity, identity_of, require_same_fit
+from torchpipes.training.identity import Identity, difference, identity_of
 from torchpipes.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
@@ -83,7 +83,8 @@ def write_checkpoint(ctx: Context, folder: Path, identity: Identity) -> None:
 
 def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
     """Check that a checkpoint is of this fit, and take over its counters and history."""
-    require_same_fit(checkpoint["identity"], identity_of(ctx))
+    if found := difference(checkpoint["identity"], identity_of(ctx)):
+        raise LoadError(f"The checkpoint is of another fit: {found}.")
     if checkpoint["counters"]["epoch"] > ctx.total_epochs:
         raise LoadError(
             f"The checkpoint has {checkpoint['counters']['epoch']} epochs, more than epochs={ctx.total_epochs}, "

@@ -1,5 +1,6 @@
 """The state of one fit: what the loop advances, and what callbacks read as `ctx`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ from torchpipes.errors import DataError, TrainingError
 from torchpipes.training.batches import BatchPlan
 from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
+from torchpipes.training.hardware import WorkMeter, threads_for
 from torchpipes.training.job import Batch, Examples, Job
 from torchpipes.training.outputs import Decoder, is_linear, main_output
 from torchpipes.training.preflight import check_loss, trial_output
+from torchpipes.training.processes import share_a_fit
 from torchpipes.training.randomness import seed_for
 from torchpipes.training.stopping import BestEpoch
 
@@ -39,7 +42,8 @@ class Context:
         self.task_train, self.task_valid = job.train.task, job.valid.task if job.valid else None
         self.network = job.recipe.build().to(device, torch.float32)
         n_trial_rows = min(_TRIAL_ROWS, len(job.train))
-        output = trial_output(job, self.network, n_trial_rows, device)
+        with WorkMeter(self.network) as meter:
+            output = trial_output(job, self.network, n_trial_rows, device)
 
         self.decoder = self._choose_decoder(main_output(output))
         weights = [job.loss.row_weights(one.task, self.task_train) if one else None for one in (job.train, job.valid)]
@@ -60,6 +64,9 @@ class Context:
         needs_two_rows = any(isinstance(module, batch_norms) for module in self.network.modules())
         self.batches = BatchPlan(self.train, self.settings, seed_for("batches", job.seed), needs_two_rows)
         self.batch_size_predict: int = self.settings.batch_size_predict or self._default_predict_size()
+        n_weights = sum(weight.numel() for weight in self.parameters.values())
+        self.work_per_row = max(meter.work // n_trial_rows, n_weights)
+        self.n_threads: int = self.settings.num_threads or threads_for(self.work_per_row * self.batches.batch_size)
         self.total_epochs: int = self.settings.epochs
         self.steps_per_epoch = len(self.batches)
         self.total_steps = self.total_epochs * self.steps_per_epoch
@@ -71,11 +78,15 @@ class Context:
         self.last_scores_train: dict[str, float] | None = None
         self.last_scores_valid: dict[str, float] | None = None
         self.terminate = False
+        self.step_description = ""
         self.records: list[dict[str, float]] = []
         self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
 
         has_bar = any(isinstance(callback, Progress) for callback in job.callbacks)
         callbacks = [*job.callbacks, *([] if has_bar else default_progress(self.settings.progress))]
+        self.is_distributed = share_a_fit(self.settings.distributed)
+        if self.is_distributed and torch.distributed.get_rank():
+            callbacks = [callback for callback in callbacks if not callback.is_writer]
         self.callbacks = {one.id: one.for_fit(self) for one in sorted(callbacks, key=lambda one: one.weight)}
         self._hooks = {
             stage: [hook for one in self.callbacks.values() if (hook := one.hook(stage))] for stage in STAGES
@@ -124,6 +135,17 @@ class Context:
     def share_of(self, n_rows: int, n_total: int) -> float:
         """The factor under which the losses of several batches add up to that of all their rows."""
         return 1.0 if self._sums_rows else n_rows / n_total
+
+    def overall_loss(self, by_batch: Sequence[tuple[torch.Tensor, int]]) -> float:
+        """The loss of all rows, from each batch's loss and number of rows."""
+        losses, sizes = zip(*by_batch, strict=True)
+        total = sum(sizes)
+        return float(
+            sum(
+                loss * self.share_of(size, total)
+                for loss, size in zip(torch.stack(losses).tolist(), sizes, strict=True)
+            )
+        )
 
     def _choose_decoder(self, output: torch.Tensor) -> Decoder:
         wanted = dict(self.settings).get("scale_target", False)

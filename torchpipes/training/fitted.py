@@ -29,6 +29,7 @@ class FittedNetwork:
         best_epoch: The epoch with the best validation score, if there was validation.
         valid_scores: The validation scores of the weights that the network has, if they were evaluated.
         callbacks: The states of the callbacks that have one, by id.
+        step, n_threads: Which step trained it and why, and on how many threads.
     """
 
     network: torch.nn.Module
@@ -40,6 +41,8 @@ class FittedNetwork:
     best_epoch: int | None
     valid_scores: dict[str, float]
     callbacks: dict[str, Any]
+    step: str
+    n_threads: int
 
     @classmethod
     def of(cls, ctx: Context) -> FittedNetwork:
@@ -58,6 +61,8 @@ class FittedNetwork:
             ctx.best.epoch,
             {name.removeprefix("valid."): score for name, score in final.items() if name.startswith("valid.")},
             {id: state for id, state in states.items() if state is not None},
+            ctx.step_description,
+            ctx.n_threads,
         )
 
     @property

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchpipes.errors import LoadError
 from torchpipes.params import Configurable
 from torchpipes.training.job import Examples
 
@@ -52,15 +51,16 @@ def identity_of(ctx: Context) -> Identity:
     }
 
 
-def require_same_fit(stored: Identity, present: Identity) -> None:
-    """Raise at the first difference. A later release may record more, which an older checkpoint cannot contradict."""
+def difference(stored: Identity, present: Identity) -> str | None:
+    """The first difference, if any. A later release may record more, which an older checkpoint cannot contradict."""
     for name, was in stored.items():
         now = present.get(name, "absent")
         if isinstance(was, torch.Tensor):
             if not (isinstance(now, torch.Tensor) and _agree(was, now)):
-                raise LoadError(f"The checkpoint is of another fit: its {name}, or their preprocessing, differed.")
+                return f"its {name}, or their preprocessing, differed"
         elif was != now:
-            raise LoadError(f"The checkpoint is of another fit: its {name} was {was}, not {now}.")
+            return f"its {name} was {was}, not {now}"
+    return None
 
 
 def _layers(network: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,8 +1,8 @@
 """The one training loop."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 
 import torch
 
@@ -12,11 +12,13 @@ from torchpipes.errors import TrainingError
 from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
 from torchpipes.training.fitted import FittedNetwork, modes_kept
+from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
 from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.settings import auto_device
-from torchpipes.training.step import PlainStep
+from torchpipes.training.steps.choice import choose_step
+from torchpipes.training.steps.plain import PlainStep
 
 
 class Interrupted(KeyboardInterrupt):
@@ -34,23 +36,34 @@ def run_jobs(jobs: Sequence[Job]) -> list[FittedNetwork]:
 
 def _run(job: Job) -> FittedNetwork:
     device = auto_device(job.settings.device)
-    with seeded(seed_for("network", job.seed), device), _threads(job.settings.num_threads), torch.enable_grad():
+    with seeded(seed_for("network", job.seed), device), torch.enable_grad(), ExitStack() as during_fit:
+        if device.index is not None and device.type != "cpu":
+            during_fit.enter_context(torch.accelerator.device_index(device.index))
         ctx = Context(job, device)
-        step = PlainStep(ctx)
+        during_fit.enter_context(using_threads(ctx.n_threads))
+        during_fit.enter_context(flushing_denormals())
+        during_fit.callback(ctx.fire, "on_exit")
         try:
             _begin(ctx)
-            while ctx.epoch < ctx.total_epochs and not ctx.terminate:
-                _run_epoch(ctx, step)
-            ctx.best.restore(ctx.network)
+            _run_epochs(ctx, choose_step(ctx))
             ctx.fire("on_end")
+            if ctx.is_distributed:  # no process goes on before the last checkpoint is written
+                torch.distributed.barrier()
         except KeyboardInterrupt:
             if not ctx.step:  # nothing is trained yet, so an earlier model is worth more
                 raise
-            ctx.best.restore(ctx.network)
             raise Interrupted(FittedNetwork.of(ctx)) from None
-        finally:
-            ctx.fire("on_exit")
     return FittedNetwork.of(ctx)
+
+
+def _run_epochs(ctx: Context, step: PlainStep) -> None:
+    try:
+        while ctx.epoch < ctx.total_epochs and not ctx.terminate:
+            _run_epoch(ctx, step)
+    finally:
+        step.release()
+        ctx.step_description = step.description
+        ctx.best.restore(ctx.network)
 
 
 def _begin(ctx: Context) -> None:
@@ -81,12 +94,11 @@ def _run_epoch(ctx: Context, step: PlainStep) -> None:
 
 def _train(ctx: Context, step: PlainStep, measures: Sequence[Measure]) -> dict[str, float]:
     updates = ctx.batches.epoch()
-    outputs: list[torch.Tensor] = []
-    losses = []
+    step.begin_epoch(keeps_outputs=bool(measures))
     for ctx.step, update in enumerate(updates, start=1):
         ctx.global_step += 1
-        losses.append(step(update, outputs if measures else None))
-    loss = _overall_loss(ctx, losses, [sum(rows.shape[0] for rows in update) for update in updates])
+        step(update)
+    loss, outputs = step.end_epoch()
     if not math.isfinite(loss) or (ctx.epoch == ctx.total_epochs and not _has_finite_weights(ctx)):
         raise TrainingError(
             f"The loss or the weights became NaN or infinite in epoch {ctx.epoch}. Likely causes: a learning "
@@ -108,17 +120,11 @@ def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
             ctx.batch = examples.batch(rows)
             ctx.fire("on_batch_valid_begin")
             ctx.y_hats = aligned(ctx.network(*ctx.batch.x), examples.task)
-            losses.append(ctx.loss_of(ctx.y_hats, ctx.batch))
+            losses.append((ctx.loss_of(ctx.y_hats, ctx.batch), len(rows)))
             outputs.append(ctx.y_hat)
             ctx.fire("on_batch_valid_end")
-    loss = _overall_loss(ctx, losses, [len(rows) for rows in batches])
+    loss = ctx.overall_loss(losses)
     return {"loss": loss, **_scores(ctx, ctx.settings.measures_valid, examples.task, outputs)}
-
-
-def _overall_loss(ctx: Context, losses: list[torch.Tensor], sizes: list[int]) -> float:
-    total = sum(sizes)
-    by_batch = zip(torch.stack(losses).tolist(), sizes, strict=True)
-    return sum(loss * ctx.share_of(size, total) for loss, size in by_batch)
 
 
 def _scores(ctx: Context, measures: Sequence[Measure], task: Task, outputs: list[torch.Tensor]) -> dict[str, float]:
@@ -139,16 +145,3 @@ def _follow_best(ctx: Context) -> None:
 
 def _has_finite_weights(ctx: Context) -> bool:
     return all(parameter.isfinite().all() for parameter in ctx.parameters.values())
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count in (None, before):
-        yield
-        return
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -11,6 +11,7 @@ from torchpipes import params
 from torchpipes.errors import ParamError, listing
 from torchpipes.params.signature import named_arguments, params_from_signature
 from torchpipes.registry.lookups import mlr3torch_optimizers, t_opt
+from torchpipes.training.internals import new_optimizer
 
 Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
@@ -57,7 +58,7 @@ class _Fused(TorchOptimizer):
 
     def _make(self, groups: list[dict[str, Any]], values: dict[str, Any]) -> torch.optim.Optimizer:
         plain = all(p.is_floating_point() and p.is_contiguous() for group in groups for p in group["params"])
-        return super()._make(groups, {**values, "fused": plain or None})
+        return new_optimizer(type(self).generator, groups, {**values, "fused": plain or None})
 
 
 class _AdamParams(OptimizerParams):

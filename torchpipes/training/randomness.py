@@ -18,9 +18,9 @@ def settle_seed(seed: int | str | None) -> int:
     return seed if isinstance(seed, int) else secrets.randbits(31)
 
 
-def seed_for(purpose: str, seed: int) -> int:
+def seed_for(purpose: str, seed: int, *more: int) -> int:
     """An independent seed for one part of a fit, so that changing that part leaves the others' draws alone."""
-    return int(np.random.SeedSequence([seed, _PURPOSES.index(purpose)]).generate_state(1)[0])
+    return int(np.random.SeedSequence([seed, _PURPOSES.index(purpose), *more]).generate_state(1)[0])
 
 
 def random_state(device: torch.device = CPU) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The parameters of a fit, which every learner has."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -35,12 +36,21 @@ class TrainingParams(params.Params):
     device: Annotated[str, pydantic.BeforeValidator(_device_name)] = Field(
         "auto", description='"auto" takes CUDA, else MPS, else the CPU.'
     )
-    num_threads: PositiveInt | None = Field(None, description="By default torch's own count.")
+    num_threads: PositiveInt | None = Field(
+        None, description="By default as many of torch's as the network's size pays for."
+    )
     progress: bool | None = Field(None, description="By default a bar on long runs in a terminal or notebook.")
 
     resume: pydantic.StrictBool | Path = Field(
         False, description="Continue from a checkpoint or the newest in a folder; True: the checkpoint callback's."
     )
+
+    step: Literal["auto", "plain", "cuda_graph"] = Field(
+        "auto", description='"plain" is the step that one writes by hand. `learner.model.step` tells which ran.'
+    )
+    compile: bool = Field(False, description="Train through `torch.compile`, which needs a C++ compiler.")
+    precision: Literal["float32", "bfloat16"] = Field("float32", description="Of the forward pass in training.")
+    distributed: bool = Field(True, description="Under `torchrun`, the processes share the fit.")
 
     shuffle: bool = Field(True, description="A new order of the rows in each epoch.")
     drop_last: bool = Field(False, description="Skip a short last batch, unless it is the only one.")
@@ -84,6 +94,8 @@ class TrainingParams(params.Params):
 def auto_device(name: str = "auto") -> torch.device:
     """The device of that name, or the best one that there is."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto" and accelerator is not None and "LOCAL_RANK" in os.environ:  # one device for each process
+        return torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
     if name == "auto":
         return accelerator or torch.device("cpu")
     device = torch.device(name)

@@ -24,6 +24,8 @@ from torchpipes.pipeops.layers.base import (
     distinct_axes,
 )
 from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
+from torchpipes.training.steps.rules import record_cat, record_sum
+from torchpipes.training.steps.tape import rule
 
 
 class VariadicLayer(PipeOpTorch):
@@ -63,6 +65,10 @@ class Join(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, new_axis={self.new_axis}"
+
+
+rule(Sum)(record_sum)
+rule(Join, applies=lambda layer: not layer.new_axis)(record_cat)
 
 
 class _Elementwise(VariadicLayer):

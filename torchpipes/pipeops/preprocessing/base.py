@@ -32,6 +32,7 @@ class PipeOpPreprocess(PipeOp):
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
+    keeps_values: ClassVar[bool] = True  # the new features stand for the old ones
     Params: ClassVar[type[params.Params]] = ColumnParams
 
     input_types = output_types = (Task, Task)
@@ -69,7 +70,7 @@ class PipeOpPreprocess(PipeOp):
                 if new_name in columns:
                     raise DataError(f"The new feature {new_name!r} has the name of another. Rename that column.")
                 columns[new_name] = new
-        return task.with_columns(columns)
+        return task.with_columns(columns, made_from=affected.keys() - columns if self.keeps_values else ())
 
     def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
         """The new features, by the name of the old one at whose place they go."""

@@ -188,6 +188,7 @@ class MissingIndicator(PipeOpColumnwise):
     """
 
     default_id = "missind"
+    keeps_values = False
 
     class Params(ColumnParams):
         which: Literal["missing_train", "all"] = Field(

@@ -21,6 +21,7 @@ class Checkpoint(TorchCallback):
     """Writes all that `resume` needs to `<path>/epoch-00001.zip`, and so on, and after the last epoch."""
 
     default_id = "checkpoint"
+    is_passive = is_writer = True
     weight = math.inf  # the other callbacks have to finish the epoch first
 
     class Params(params.Params):

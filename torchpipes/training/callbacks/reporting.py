@@ -16,6 +16,7 @@ class History(TorchCallback):
     """Keeps the history as its state. Every learner has it in `learner.history` without this."""
 
     default_id = "history"
+    is_passive = True
 
     def state_dict(self) -> Any:
         return self.ctx.history.to_dict("list")
@@ -26,6 +27,7 @@ class Progress(TorchCallback):
     """A progress bar with the latest scores, on standard error."""
 
     default_id = "progress"
+    is_passive = is_writer = True
 
     class Params(params.Params):
         digits: pydantic.PositiveInt = pydantic.Field(3, description="Significant digits of the scores.")
@@ -60,10 +62,15 @@ class TensorBoard(TorchCallback):
     """Logs each epoch's loss and measures for TensorBoard."""
 
     default_id = "tb"
+    is_writer = True
 
     class Params(params.Params):
         path: Path
         log_train_loss: bool = pydantic.Field(False, description="Also log each step's loss, as `train.step_loss`.")
+
+    @property
+    def is_passive(self) -> bool:
+        return not self.param_vals.log_train_loss
 
     def on_begin(self) -> None:
         try:

@@ -30,7 +30,7 @@ class Scheduler(TorchCallback):
 
     generator: ClassVar[Callable[..., Any]]
     length_argument: ClassVar[str | None] = None
-    steers = True
+    steers = is_passive = True
 
     def on_begin(self) -> None:
         arguments = dict(self.param_vals)

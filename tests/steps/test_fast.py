@@ -1,0 +1,257 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+
+import torchpipes as tp
+from tests.steps.fits import assert_matches_plain, assert_same_fit, fit, hidden, make_task
+from torchpipes import nn, po, t_clbk, t_loss, t_opt
+from torchpipes.training import hardware
+from torchpipes.training.steps.masks import Masks
+
+SGD = t_opt("sgd", lr=0.05, momentum=0.5)
+# Adam would blow up the rounding in a gradient that is zero, such as that of a bias before a norm.
+ADAM = t_opt("adam", lr=0.01, eps=1e-3)
+
+
+class Moody(torch.nn.Module):
+    """Its control flow depends on the data, and one weight is often unused."""
+
+    def __init__(self, in_features):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.ones(in_features))
+
+    def forward(self, x):
+        return x * self.gain if x[0, 0] > x[-1, 0] else -x
+
+
+def same_shape(shapes_in):
+    return shapes_in
+
+
+ACTIVATIONS = ["relu", "tanh", "sigmoid", "silu", "gelu", "elu", "selu", "leaky_relu", "identity"]
+REPLAYED = [
+    *map(nn, ACTIVATIONS),
+    nn("linear", out_features=6),
+    nn("linear", out_features=6, bias=False),
+    nn("batch_norm1d"),
+    nn("batch_norm1d", affine=False),
+    nn("layer_norm"),
+    nn("layer_norm", elementwise_affine=False),
+    nn("dropout", p=0),
+    nn("flatten"),
+]
+OTHERS = [
+    nn("mish"),
+    nn("prelu"),
+    nn("gelu", approximate="tanh"),
+    nn("batch_norm1d", momentum=None),
+    nn("module", Moody, shapes_out=same_shape),
+]
+
+
+def joined(merge):
+    return lambda paths: po("nop") >> list(paths) >> merge
+
+
+GRAPHS = st.recursive(
+    st.sampled_from([*REPLAYED, *REPLAYED, *OTHERS, po("nop")]),
+    lambda inner: st.one_of(
+        st.lists(inner, min_size=2, max_size=3).map(tp.chain_graphs),
+        st.lists(inner, min_size=2, max_size=3).map(joined(nn("merge_sum"))),
+        st.tuples(inner, inner).map(joined(nn("merge_cat") >> nn("linear", out_features=6))),
+        inner.map(lambda path: joined(nn("merge_sum"))([path, nn("linear", out_features=1)])),
+    ),
+    max_leaves=7,
+)
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=120)
+@given(GRAPHS, st.sampled_from(["multiclass", "binary", "regr"]), st.sampled_from([SGD, ADAM]), st.booleans())
+def test_random_graphs_train_as_under_the_plain_step(graph, kind, optimizer, weights):
+    step = assert_matches_plain(nn("linear", out_features=6) >> graph, make_task(kind, weights), optimizer=optimizer)
+    assert "replayed" in step
+
+
+@pytest.mark.parametrize("layer", REPLAYED, ids=lambda layer: layer.id)
+@pytest.mark.parametrize("axes", [2, 3])
+def test_each_rule(layer, axes):
+    start = nn("linear", out_features=12) >> (nn("reshape", shape=(-1, 3, 4)) if axes == 3 else None)
+    step = assert_matches_plain(start >> layer >> nn("flatten"), optimizer=SGD)
+    assert ("3 of 5" if axes == 3 else "4 of 4") in step
+
+
+LOSSES = [
+    *(
+        (kind, t_loss("cross_entropy", label_smoothing=0.2))
+        for kind in ("multiclass", "binary", "shares", "multilabel")
+    ),
+    ("multiclass", t_loss("cross_entropy", class_weight="balanced", reduction="sum")),
+    ("binary", t_loss("binary_cross_entropy", class_weight=3.0)),
+    *((kind, t_loss(key)) for kind in ("regr", "several") for key in ("mse", "l1")),
+    ("regr", t_loss("huber", delta=0.3)),
+    ("several", t_loss("quantile", quantile=0.8)),
+]
+
+
+@pytest.mark.parametrize(("kind", "loss"), LOSSES, ids=lambda value: getattr(value, "id", value))
+@pytest.mark.parametrize("weights", [False, True])
+def test_each_loss_has_the_right_derivative(kind, loss, weights):
+    assert "3 of 3" in assert_matches_plain(hidden(), make_task(kind, weights), loss=loss, optimizer=SGD)
+
+
+def by_layer(weights):
+    return [{"params": [weights["head.weight"]], "lr": 0.1}]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, "fast: 3 of 3 layers replayed without autograd, direct Adam"),
+        ({"optimizer": t_opt("adamw", lr=0.02, weight_decay=0.5, amsgrad=True)}, "direct Adam"),
+        ({"optimizer": t_opt("adam", weight_decay=0.5, param_groups=by_layer)}, "direct Adam"),
+        ({"optimizer": "rmsprop"}, "3 of 3"),
+        ({"clip_norm": 0.01, "optimizer": ADAM}, "direct Adam"),
+        ({"clip_value": 0.001, "optimizer": SGD}, "3 of 3"),
+        ({"callbacks": t_clbk("lr_one_cycle", max_lr=0.05)}, "3 of 3"),
+        ({"validate": 0.3, "measures_train": "classif.logloss", "measures_valid": "classif.logloss"}, "3 of 3"),
+        ({"batch_size": 1, "epochs": 1, "sampler": lambda examples: [*range(len(examples))] * 4}, "3 of 3"),
+        ({"accumulate": 2}, "fast: autograd, direct Adam"),
+        ({"loss": torch.nn.MultiMarginLoss}, "fast: autograd"),
+        ({"loss": t_loss("cross_entropy", ignore_index=1)}, "3 of 3"),
+        ({"optimizer": tp.as_torch_optimizer(torch.optim.LBFGS, max_iter=2)}, "plain: lbfgs evaluates the loss"),
+        ({"callbacks": tp.torch_callback("spy", on_after_backward=id)}, "plain: the callback spy"),
+        ({"callbacks": t_clbk("unfreeze", starting_weights="head")}, "plain: the callback unfreeze"),
+    ],
+)
+def test_options_keep_their_effect_and_the_step_is_reported(values, expected):
+    assert expected in assert_matches_plain(hidden(), **values)
+
+
+def test_an_output_without_its_last_axis():
+    layers = hidden() >> nn("linear", out_features=1) >> nn("flatten", start_dim=0)
+    assert "4 of 4" in assert_matches_plain(layers, make_task("regr"), head=False)
+
+
+def _freeze(ctx):
+    ctx.network.linear.requires_grad_(ctx.epoch != 1)
+
+
+def _swap_weight(ctx):
+    ctx.network.head.weight.data = ctx.network.head.weight.data * 0.5
+
+
+def _hook_layer(ctx):
+    ctx.network.tanh.register_forward_hook(lambda layer, inputs, output: output * 2)
+
+
+def _hook_gradient(ctx):
+    ctx.network.linear.weight.register_hook(lambda grad: -grad)
+
+
+def _new_optimizer(ctx):
+    ctx.optimizer = torch.optim.SGD(ctx.network.parameters(), lr=0.1) if ctx.epoch == 2 else ctx.optimizer
+
+
+def _freeze_norm(ctx):
+    ctx.network.batch_norm1d.train(ctx.epoch != 2)
+
+
+def _steer_by_loss(ctx):
+    ctx.optimizer.param_groups[0]["lr"] = 0.01 * (ctx.last_loss or 1)
+
+
+@pytest.mark.parametrize(
+    "meddle", [_freeze, _swap_weight, _hook_layer, _hook_gradient, _new_optimizer, _freeze_norm, _steer_by_loss]
+)
+def test_a_callback_may_change_anything_between_epochs(meddle):
+    layers, callback = hidden() >> nn("batch_norm1d"), tp.torch_callback("meddle", on_epoch_begin=meddle)
+    assert assert_matches_plain(layers, callbacks=callback, optimizer=ADAM).startswith("fast")
+    with pytest.raises(AssertionError):
+        assert_same_fit(fit(layers, callbacks=callback, optimizer=ADAM), fit(layers, optimizer=ADAM))
+
+
+def test_the_network_ends_as_ordinary_modules():
+    network = fit(hidden() >> nn("dropout") >> nn("mish") >> nn("dropout")).network
+    weights = list(network.parameters())
+    assert all(weight.untyped_storage().nbytes() == weight.nbytes and weight.grad is None for weight in weights)
+    assert not any("forward" in vars(layer) for layer in network.modules())
+    x = torch.randn(3, 4)
+    assert torch.equal(pickle.loads(pickle.dumps(copy.deepcopy(network)))(x), network(x))
+
+
+@pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.95])
+@pytest.mark.parametrize("shape", [(7, 3), (300, 301)])
+def test_masks_keep_the_right_share_at_the_right_scale(p, shape):
+    torch.manual_seed(0)
+    masks = Masks()
+    drawn = torch.stack([masks.next(p, torch.Size(shape)) for _ in range(400_000 // (shape[0] * shape[1]))])
+    assert drawn.unique().tolist() == pytest.approx([0, 1 / (1 - p)])
+    assert (drawn == 0).float().mean() == pytest.approx(p, abs=4 * (p * (1 - p) / drawn.numel()) ** 0.5)
+    assert abs(np.corrcoef(drawn[:-1].flatten(), drawn[1:].flatten())[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("after", [None, nn("mish")], ids=["replayed", "under autograd"])
+def test_dropout_matches_the_plain_step_given_the_same_masks(after, monkeypatch):
+    monkeypatch.setattr(Masks, "next", lambda self, p, shape: torch.nn.functional.dropout(torch.ones(shape), p))
+    assert_matches_plain(hidden() >> nn("dropout", p=0.3) >> after, optimizer=SGD, validate=0.2)
+
+
+def test_a_seed_repeats_dropout_and_another_does_not():
+    first, again, other = (fit(hidden() >> nn("dropout"), seed=seed).network.head.weight for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("after", [None, nn("mish")], ids=["replayed", "under autograd"])
+def test_products_through_onednn(after, monkeypatch):
+    monkeypatch.setattr(hardware, "_has_faster_onednn", lambda: True)
+    monkeypatch.setattr(hardware, "_ONEDNN_FROM", 1)
+    monkeypatch.setattr(hardware, "_ONEDNN_NARROWEST", 1)
+    with torch.profiler.profile(acc_events=True) as profile:
+        assert_matches_plain(hidden() >> hidden() >> after, optimizer=SGD, epochs=1)
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3 * (2 + 3 + 3)
+
+
+def test_threads_follow_the_size_and_all_modes_are_put_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert fit(hidden()).model.n_threads == 1
+        assert fit(hidden(600) >> hidden(600), epochs=1).model.n_threads == 2
+        assert torch.get_num_threads() == 2
+        assert (torch.full((2**18,), 1e-30) * 1e-10).all()
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_bfloat16_is_near_float32_and_leaves_float32_weights():
+    exact, rough = (fit(hidden(), precision=precision, optimizer=SGD) for precision in ("float32", "bfloat16"))
+    assert_same_fit(exact, rough, tolerance=5e-3)
+    assert not torch.equal(exact.network.head.weight, rough.network.head.weight)
+
+
+def test_compile_trains_through_the_compiler(monkeypatch):
+    graphs, compile = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda net: compile(net, backend=lambda g, _: graphs.append(g) or g.forward))
+    compiled = fit(hidden(), compile=True)
+    assert graphs
+    assert compiled.model.step == "plain: compile=True"
+    assert_same_fit(compiled, fit(hidden()))
+
+
+def test_cuda_graphs_are_refused_on_a_cpu():
+    with pytest.raises(tp.ParamError, match="the device is cpu"):
+        fit(hidden(), step="cuda_graph")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("callbacks", [[], t_clbk("lr_one_cycle", max_lr=0.05)])
+def test_cuda_graphs_match_the_plain_step(callbacks):
+    values = {"device": "cuda", "epochs": 6, "callbacks": callbacks, "optimizer": ADAM}
+    layers = hidden() >> nn("batch_norm1d")
+    assert_same_fit(fit(layers, step="cuda_graph", **values), fit(layers, step="plain", **values))

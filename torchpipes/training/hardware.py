@@ -1,0 +1,85 @@
+"""Choices that follow from the processor and the sizes. They never rest on a timing, so every run makes the same."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WORK_PER_THREAD = 1_500_000  # multiplications in a batch's forward pass; with fewer, a thread only waits
+_ONEDNN_FROM = 6_000_000  # multiplications in one product; below, oneDNN's set-up outweighs its speed
+_ONEDNN_NARROWEST = 32
+
+
+@cache
+def _has_faster_onednn() -> bool:
+    """On AMD processors with AVX-512, torch's default library reaches half of oneDNN's speed."""
+    cpuinfo = Path("/proc/cpuinfo")
+    description = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_wide and "AuthenticAMD" in description and torch.backends.mkldnn.is_available()
+
+
+def prefers_onednn(*sizes: int) -> bool:
+    """Whether a matrix product of these three sizes goes through oneDNN."""
+    is_large = sizes[0] * sizes[1] * sizes[2] >= _ONEDNN_FROM and min(sizes) >= _ONEDNN_NARROWEST
+    return is_large and _has_faster_onednn()
+
+
+def threads_for(work: int) -> int:
+    """How many of torch's threads are worth their cost for this many multiplications a pass."""
+    return min(max(work // _WORK_PER_THREAD, 1), torch.get_num_threads())
+
+
+class WorkMeter:
+    """Estimates the multiplications of the forward passes inside a `with` block."""
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        self.work = 0
+        self._network = network
+
+    def __enter__(self) -> "WorkMeter":
+        layers = (module for module in self._network.modules() if not isinstance(module, torch.jit.ScriptModule))
+        self._handles = [layer.register_forward_hook(self._count) for layer in layers]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _count(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(output, torch.Tensor):
+            # Each value of the output takes one row of each weight matrix or kernel.
+            rows = [weight.shape[1:].numel() for weight in module.parameters(recurse=False) if weight.ndim > 1]
+            self.work += output.numel() * max(sum(rows), 1)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Run a block on `count` threads."""
+    before = torch.get_num_threads()
+    if count == before:  # setting it also stops the BLAS from choosing fewer for small work
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Treat numbers below 1e-38 as 0. Moments of dead units decay to those, which are slow to compute with."""
+    was_flushing = not (torch.tensor(1e-30, dtype=torch.float32, device="cpu") * 1e-10).item()
+    # Threads that start now would inherit the mode and keep it, so they are started before.
+    torch.ones(torch.get_num_threads() * 2**16, dtype=torch.uint8, device="cpu")
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)

@@ -1,0 +1,78 @@
+"""One fit in several processes, on torch's DistributedDataParallel."""
+
+import warnings
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+
+from torchpipes.errors import TrainingError
+from torchpipes.training.batches import Update
+from torchpipes.training.context import Context
+from torchpipes.training.identity import difference, identity_of
+from torchpipes.training.job import Batch
+from torchpipes.training.processes import gathered
+from torchpipes.training.randomness import seed_for, seeded
+from torchpipes.training.steps.plain import PlainStep
+
+
+class DistributedStep(PlainStep):
+    """All processes draw the same batches. Each takes its part, and the gradients add up to the whole batch's."""
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__(ctx)
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self.description = f"distributed: {self._size} processes"
+        first, *others = gathered(identity_of(ctx))
+        if found := next(filter(None, (difference(other, first) for other in others)), None):
+            raise TrainingError(
+                f"The processes must run the same fit, but in one of them {found}. Seed partition(), or pass "
+                "distributed=False for a fit in each."
+            )
+        if self._needs_closure or len(ctx.parameters) > len(list(ctx.network.parameters())):
+            raise TrainingError("Neither L-BFGS nor a loss with weights can be distributed. Pass distributed=False.")
+        self._local, self._trainable = self._network, [False] * len(self._weights)
+        self._during_epoch = ExitStack()
+
+    def begin_epoch(self, keeps_outputs: bool) -> None:
+        super().begin_epoch(keeps_outputs)
+        ctx = self._ctx
+        # Dropout has to differ among the processes, while samplers and checkpoints see one common state.
+        self._during_epoch.enter_context(seeded(seed_for("network", ctx.job.seed, ctx.epoch, self._rank), ctx.device))
+        self._during_epoch.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "find_unused_parameters=True")
+        self._is_split: list[bool] = []
+
+    def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
+        self.release()
+        for buffer in self._ctx.network.buffers():  # so that all validate alike, and stop in the same epoch
+            dist.broadcast(buffer, 0)
+        loss, outputs = super().end_epoch()
+        losses, parts = zip(*gathered((loss, [output.cpu() for output in outputs])), strict=True)
+        by_batch = zip(zip(*parts, strict=True), self._is_split, strict=self._keeps_outputs)
+        return sum(losses) / self._size, [torch.cat(batch) if is_split else batch[0] for batch, is_split in by_batch]
+
+    def release(self) -> None:
+        self._during_epoch.close()
+
+    def _own(self, rows: torch.Tensor) -> torch.Tensor:
+        """This process's rows. A batch too small to give each two, as batch norm needs, goes to all."""
+        return rows.tensor_split(self._size)[self._rank] if len(rows) >= 2 * self._size else rows
+
+    def _batch(self, rows: torch.Tensor) -> Batch:
+        own = self._own(rows)
+        self._is_split.append(own is not rows)
+        return super()._batch(own)
+
+    def _backward(self, update: Update, keeps_outputs: bool) -> torch.Tensor:
+        trainable = [weight.requires_grad for weight in self._weights]
+        if trainable != self._trainable:  # the wrapper follows only the weights that were trainable when it was made
+            self._trainable, self._network = trainable, self._local
+            if any(trainable):
+                self._network = torch.nn.parallel.DistributedDataParallel(self._local, find_unused_parameters=True)
+        return super()._backward(update, keeps_outputs)
+
+    def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
+        own = self._own(rows)
+        undo_averaging = 1 if own is rows else self._size
+        return loss * (self._ctx.share_of(len(own), sum(map(len, update))) * undo_averaging)

@@ -1,0 +1,86 @@
+"""A network as a front that runs under autograd and a tail that is replayed from a tape."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torchpipes.training.internals import is_watched
+from torchpipes.training.steps import rules  # noqa: F401 (importing declares them)
+from torchpipes.training.steps.masks import Masks
+from torchpipes.training.steps.tape import Backward, Tape, new_buffer, rule_for
+
+
+class Division:
+    """The tail is every layer that has a rule and feeds only the tail. The front is the rest."""
+
+    def __init__(self, network: GraphModule) -> None:
+        self.network = network
+        *nodes, end = network.graph.nodes
+        arguments = [node for node in nodes if node.op == "placeholder"]
+        uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
+        calls = Counter(node.target for node in nodes if node.op == "call_module")
+        tail: dict[Node, torch.nn.Module] = {}
+        for node in reversed(nodes if isinstance(end.args[0], Node) and not is_watched(network) else []):
+            is_plain_call = node.op == "call_module" and calls[node.target] == 1 and not node.kwargs
+            if is_plain_call and node.users and all(user is end or user in tail for user in node.users):
+                layer = network.get_submodule(node.target)
+                has_own_weights = all(uses[id(weight)] == 1 for weight in layer.parameters())
+                if rule_for(layer) and has_own_weights and not is_watched(layer) and "forward" not in vars(layer):
+                    tail[node] = layer
+        self.tail = dict(reversed(tail.items()))
+        self.inputs = list(dict.fromkeys(source for node in self.tail for source in node.args if source not in tail))
+        self._front_nodes = [node for node in nodes if node not in tail]
+        self.has_front = len(self._front_nodes) > len(arguments)
+        self._positions = [] if self.has_front else [arguments.index(node) for node in self.inputs]
+
+    def arguments_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Without a front: the tail's inputs among the network's."""
+        return [tensors[position] for position in self._positions]
+
+    @cached_property
+    def front(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+        """From the network's inputs to the tail's. It shares the network's layers."""
+        graph = torch.fx.Graph()
+        copies: dict[Node, Node] = {}
+        for node in self._front_nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in self.inputs))
+        return GraphModule(self.network, graph).forward
+
+
+class Program:
+    """The tail's passes for inputs of one size.
+
+    Fill `inputs`, replay `forward`, read `output`, fill `output_grad`, replay `backward`. The weights'
+    gradients are then in their `grad`, which must exist, and those of the inputs are in `input_grads`.
+    """
+
+    def __init__(self, division: Division, like: Sequence[torch.Tensor], masks: Masks) -> None:
+        tape = Tape(masks)
+        self.inputs = [new_buffer(tensor.shape) for tensor in like]
+        values: dict[Any, torch.Tensor] = dict(zip(division.inputs, self.inputs, strict=True))
+        needs_grad = {node: tensor.requires_grad for node, tensor in zip(division.inputs, like, strict=True)}
+        backwards: dict[Node, Backward] = {}
+        for node, layer in division.tail.items():
+            record = rule_for(layer)
+            assert record is not None
+            values[node], backwards[node] = record(tape, layer, *(values[source] for source in node.args))
+            learns = any(weight.requires_grad for weight in layer.parameters())
+            needs_grad[node] = learns or any(needs_grad[source] for source in node.args)
+        self.forward = tape.cut()
+        self.output = values[node]
+        self.output_grad = new_buffer(self.output.shape)
+
+        terms: dict[Any, list[torch.Tensor]] = {source: [] for source in values} | {node: [self.output_grad]}
+        for node in filter(needs_grad.__getitem__, reversed(division.tail)):
+            grads = backwards[node](tape.total(terms[node]), [needs_grad[source] for source in node.args])
+            for source, grad in zip(node.args, grads, strict=True):
+                terms[source] += [] if grad is None else [grad]
+        self.input_grads = {
+            position: tape.total(terms[source]) for position, source in enumerate(division.inputs) if needs_grad[source]
+        }
+        self.backward = tape.cut()

@@ -1,0 +1,149 @@
+"""How to record the layers that tabular networks are mostly made of. All others run under autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipes.errors import TrainingError
+from torchpipes.training.steps.masks import can_draw
+from torchpipes.training.steps.tape import Backward, Tape, grad_of, new_buffer, rule, value_of
+
+aten = torch.ops.aten
+Recorded = tuple[Tensor, Backward]
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+@rule(nn.Linear)
+def _linear(tape: Tape, layer: nn.Linear, x: Tensor) -> Recorded:
+    weight, y = layer.weight.detach(), new_buffer((*x.shape[:-1], layer.out_features))
+    tape.product(_as_matrix(x), weight.t(), _as_matrix(y), value_of(layer.bias))
+
+    def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        dy = _as_matrix(dy)
+        if (grad := grad_of(layer.weight)) is not None:
+            tape.product(dy.t(), _as_matrix(x), grad)
+        if (grad := grad_of(layer.bias)) is not None:
+            tape.record(torch.mv, dy.t(), dy.new_ones(len(dy)), out=grad)  # faster than a sum over the rows
+        if not wanted[0]:
+            return [None]
+        dx = new_buffer(x.shape)
+        tape.product(dy, weight, _as_matrix(dx))
+        return [dx]
+
+    return y, backward
+
+
+def _selu(layer: Any) -> tuple[float, ...]:
+    return 1.6732632423543772, 1.0507009873554805, 1.0
+
+
+# For each activation: its kernel, that kernel's further arguments, and the gradient's kernel with its
+# arguments after the output's gradient.
+_ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor], tuple[Any, tuple[Any, ...], Any, tuple[Any, ...]]]] = {
+    nn.ReLU: lambda _, x, y: (torch.threshold, (0, 0), aten.threshold_backward, (y, 0)),
+    nn.Tanh: lambda _, x, y: (torch.tanh, (), aten.tanh_backward, (y,)),
+    nn.Sigmoid: lambda _, x, y: (torch.sigmoid, (), aten.sigmoid_backward, (y,)),
+    nn.SiLU: lambda _, x, y: (aten.silu.out, (), aten.silu_backward, (x,)),
+    nn.GELU: lambda _, x, y: (aten.gelu.out, (), aten.gelu_backward, (x,)),
+    nn.ELU: lambda layer, x, y: (aten.elu.out, (layer.alpha,), aten.elu_backward, (layer.alpha, 1, 1, False, x)),
+    nn.SELU: lambda layer, x, y: (aten.elu.out, _selu(layer), aten.elu_backward, (*_selu(layer), False, x)),
+    nn.LeakyReLU: lambda layer, x, y: (
+        aten.leaky_relu.out,
+        (layer.negative_slope,),
+        aten.leaky_relu_backward,
+        (x, layer.negative_slope, False),
+    ),
+}
+
+
+@rule(*_ACTIVATIONS, applies=lambda layer: getattr(layer, "approximate", "none") == "none")
+def _activation(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
+    y = new_buffer(x.shape)
+    kernel, arguments, gradient, saved = _ACTIVATIONS[type(layer)](layer, x, y)
+    tape.record(kernel, x, *arguments, out=y)
+    return y, lambda dy, _: [tape.result(x.shape, gradient.grad_input, dy, *saved, to="grad_input")]
+
+
+@rule(nn.Identity)
+def _identity(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
+    return x, lambda dy, _: [dy]
+
+
+@rule(nn.Flatten)
+def _flatten(tape: Tape, layer: nn.Flatten, x: Tensor) -> Recorded:
+    return layer(x), lambda dy, _: [dy.view(x.shape)]
+
+
+@rule(nn.Dropout, applies=lambda layer: not layer.p or can_draw(layer.p))
+def _dropout(tape: Tape, layer: nn.Dropout, x: Tensor) -> Recorded:
+    if not (layer.training and layer.p):
+        return _identity(tape, layer, x)
+    p, shape, draw, mask = layer.p, x.shape, tape.masks.next, x
+
+    def drop(out: Tensor) -> None:
+        nonlocal mask
+        mask = draw(p, shape)
+        torch.mul(x, mask, out=out)
+
+    return tape.result(shape, drop), lambda dy, _: [tape.result(shape, lambda out: torch.mul(dy, mask, out=out))]
+
+
+def _is_usual_batch_norm(layer: nn.BatchNorm1d) -> bool:
+    return layer.training and layer.track_running_stats and layer.momentum is not None
+
+
+@rule(nn.BatchNorm1d, applies=_is_usual_batch_norm)
+def _batch_norm(tape: Tape, layer: Any, x: Tensor) -> Recorded:
+    if x.numel() == x.shape[1]:
+        raise TrainingError("Batch norm needs more than one row in a batch. Raise batch_size.")
+    weight, running = value_of(layer.weight), (layer.running_mean, layer.running_var)
+    y, mean, spread = new_buffer(x.shape), new_buffer(x.shape[1:2]), new_buffer(x.shape[1:2])
+    arguments = (x, weight, value_of(layer.bias), *running, True, layer.momentum, layer.eps)
+    tape.record(torch.native_batch_norm, *arguments, out=(y, mean, spread))
+    tape.record(layer.num_batches_tracked.add_, torch.ones_like(layer.num_batches_tracked))
+    saved = (x, weight, *running, mean, spread, True, layer.eps)
+    return y, _norm_backward(tape, layer, aten.native_batch_norm_backward.default, saved)
+
+
+@rule(nn.LayerNorm)
+def _layer_norm(tape: Tape, layer: nn.LayerNorm, x: Tensor) -> Recorded:
+    axes, affine = layer.normalized_shape, (value_of(layer.weight), value_of(layer.bias))
+    by_row = (*x.shape[: -len(axes)], *[1] * len(axes))
+    y, mean, spread = new_buffer(x.shape), new_buffer(by_row), new_buffer(by_row)
+    tape.copies([y, mean, spread], torch.native_layer_norm, x, axes, *affine, layer.eps)
+    return y, _norm_backward(tape, layer, aten.native_layer_norm_backward.default, (x, axes, mean, spread, *affine))
+
+
+def _norm_backward(tape: Tape, layer: Any, kernel: Any, saved: tuple[Any, ...]) -> Backward:
+    def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        targets = [new_buffer(dy.shape) if wanted[0] else None, grad_of(layer.weight), grad_of(layer.bias)]
+        tape.copies(targets, kernel, dy, *saved, [target is not None for target in targets])
+        return targets[:1]
+
+    return backward
+
+
+def record_sum(tape: Tape, layer: nn.Module, *xs: Tensor) -> Recorded:
+    """The rule for a layer that adds its inputs."""
+
+    def share(dy: Tensor, x: Tensor) -> Tensor:
+        if x.shape == dy.shape:
+            return dy
+        return tape.result(x.shape, lambda out: out.copy_(dy.sum_to_size(x.shape)))
+
+    return tape.total(xs), lambda dy, wanted: [share(dy, x) if w else None for x, w in zip(xs, wanted, strict=True)]
+
+
+def record_cat(tape: Tape, layer: Any, *xs: Tensor) -> Recorded:
+    """The rule for a layer that joins its inputs along the axis `layer.dim`."""
+
+    def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        parts = zip(dy.split([x.shape[layer.dim] for x in xs], layer.dim), wanted, strict=True)
+        return [tape.result(part.shape, torch.cat, [part]) if is_wanted else None for part, is_wanted in parts]
+
+    return tape.result(torch.cat(xs, layer.dim).shape, torch.cat, xs, layer.dim), backward

@@ -1,0 +1,61 @@
+"""Faster forward methods for layers that run under autograd, wherever in the network they are."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpipes.training.hardware import prefers_onednn
+from torchpipes.training.internals import onednn_linear
+from torchpipes.training.steps.masks import Masks, can_draw
+
+_MANY_ROWS = 2**20
+
+
+def substitute(layers: Iterable[nn.Module], masks: Masks, until: ExitStack) -> None:
+    """Give these layers their faster methods, until the stack closes."""
+    for layer in layers:
+        forward: Callable[..., Tensor] | None = None
+        if type(layer) is nn.Dropout and can_draw(layer.p) and not layer.inplace:
+            forward = partial(_dropout, layer, masks)
+        elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
+            forward = partial(_linear, layer)
+        if forward is not None and "forward" not in vars(layer):
+            vars(layer)["forward"] = forward
+            until.callback(vars(layer).pop, "forward")
+
+
+def _dropout(layer: nn.Dropout, masks: Masks, input: Tensor) -> Tensor:
+    if not layer.training or not can_draw(layer.p):
+        return nn.Dropout.forward(layer, input)
+    return input * masks.next(layer.p, input.shape).to(input.dtype)
+
+
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    is_float32 = input.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (is_float32 and prefers_onednn(input.shape[:-1].numel(), *layer.weight.shape)):
+        return nn.Linear.forward(layer, input)
+    product: Callable[..., Tensor] = _OneDnnLinear.apply
+    rows = product(input.reshape(-1, layer.in_features), layer.weight, layer.bias)
+    return rows.view(*input.shape[:-1], layer.out_features)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return onednn_linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        # A gradient that is differentiated again, as for a penalty on it, has to pass through autograd.
+        product: Any = nn.functional.linear if torch.is_grad_enabled() else onednn_linear
+        return (
+            product(grad, weight.t(), None) if wanted[0] else None,
+            product(grad.t(), input.t(), None) if wanted[1] else None,
+            grad.sum(0) if wanted[2] else None,
+        )
