@@ -1,6 +1,5 @@
 """One fit in several processes, on torch's DistributedDataParallel."""
 
-import warnings
 from contextlib import ExitStack
 
 import torch
@@ -33,14 +32,14 @@ class DistributedStep(PlainStep):
             raise TrainingError("Neither L-BFGS nor a loss with weights can be distributed. Pass distributed=False.")
         self._local, self._trainable = self._network, [False] * len(self._weights)
         self._during_epoch = ExitStack()
+        homes = {type(layer).__module__.partition(".")[0] for layer in ctx.network.modules()}
+        self._may_skip = not homes <= {"torch", "torchpipes"}  # a user's layer may leave weights unused
 
     def begin_epoch(self, keeps_outputs: bool) -> None:
         super().begin_epoch(keeps_outputs)
         ctx = self._ctx
         # Dropout has to differ among the processes, while samplers and checkpoints see one common state.
         self._during_epoch.enter_context(seeded(seed_for("network", ctx.job.seed, ctx.epoch, self._rank), ctx.device))
-        self._during_epoch.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "find_unused_parameters=True")
         self._is_split: list[bool] = []
 
     def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
@@ -69,7 +68,9 @@ class DistributedStep(PlainStep):
         if trainable != self._trainable:  # the wrapper follows only the weights that were trainable when it was made
             self._trainable, self._network = trainable, self._local
             if any(trainable):
-                self._network = torch.nn.parallel.DistributedDataParallel(self._local, find_unused_parameters=True)
+                self._network = torch.nn.parallel.DistributedDataParallel(
+                    self._local, find_unused_parameters=self._may_skip
+                )
         return super()._backward(update, keeps_outputs)
 
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Division:
     def front(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         """From the network's inputs to the tail's. It shares the network's layers."""
         graph = torch.fx.Graph()
-        copies: dict[Node, Node] = {}
+        copies: dict[Any, Node] = {}
         for node in self._front_nodes:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.inputs))
