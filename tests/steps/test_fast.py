@@ -122,9 +122,12 @@ def by_layer(weights):
         ({"accumulate": 2}, "fast: autograd, direct Adam"),
         ({"loss": torch.nn.MultiMarginLoss}, "fast: autograd"),
         ({"loss": t_loss("cross_entropy", ignore_index=1)}, "3 of 3"),
-        ({"optimizer": tp.as_torch_optimizer(torch.optim.LBFGS, max_iter=2)}, "plain: lbfgs evaluates the loss"),
-        ({"callbacks": tp.torch_callback("spy", on_after_backward=id)}, "plain: the callback spy"),
-        ({"callbacks": t_clbk("unfreeze", starting_weights="head")}, "plain: the callback unfreeze"),
+        (
+            {"optimizer": tp.as_torch_optimizer(torch.optim.LBFGS, max_iter=2)},
+            "fast: autograd",
+        ),
+        ({"callbacks": tp.torch_callback("spy", on_after_backward=id)}, "3 of 3"),
+        ({"callbacks": t_clbk("unfreeze", starting_weights="head")}, "3 of 3"),
     ],
 )
 def test_options_keep_their_effect_and_the_step_is_reported(values, expected):
@@ -145,7 +148,8 @@ def _swap_weight(ctx):
 
 
 def _hook_layer(ctx):
-    ctx.network.tanh.register_forward_hook(lambda layer, inputs, output: output * 2)
+    if ctx.epoch == 2:
+        ctx.network.tanh.register_forward_hook(lambda layer, inputs, output: output * 2)
 
 
 def _hook_gradient(ctx):
@@ -164,11 +168,48 @@ def _steer_by_loss(ctx):
     ctx.optimizer.param_groups[0]["lr"] = 0.01 * (ctx.last_loss or 1)
 
 
-@pytest.mark.parametrize(
-    "meddle", [_freeze, _swap_weight, _hook_layer, _hook_gradient, _new_optimizer, _freeze_norm, _steer_by_loss]
-)
-def test_a_callback_may_change_anything_between_epochs(meddle):
-    layers, callback = hidden() >> nn("batch_norm1d"), tp.torch_callback("meddle", on_epoch_begin=meddle)
+def _replace_gradient(ctx):
+    ctx.network.head.weight.grad = torch.ones(3, 8)
+    ctx.network.linear.bias.grad = None
+
+
+def _scale_gradient(ctx):
+    ctx.network.head.weight.grad.mul_(0.01)
+
+
+def _soften_targets(ctx):
+    if ctx.step == 2:
+        ctx.batch = ctx.batch._replace(y=torch.eye(3)[ctx.batch.y] * 0.4 + 0.2)
+
+
+def _edit_batch(ctx):
+    ctx.batch.x[0].mul_(2)
+
+
+def _forget_moments(ctx):
+    ctx.optimizer.state.clear()
+
+
+def _change_setting(ctx):
+    ctx.network.batch_norm1d.eps = 0.1 * ctx.global_step + 0.1
+
+
+def _new_layer(ctx):
+    ctx.network.tanh = torch.nn.Softsign()
+
+
+ANY_TIME = [_freeze, _swap_weight, _hook_layer, _hook_gradient, _new_optimizer, _freeze_norm, _steer_by_loss]
+ANY_TIME += [_forget_moments, _change_setting, _new_layer]
+MEDDLING = [
+    *((stage, meddle) for stage in ("on_epoch_begin", "on_batch_begin", "on_batch_end") for meddle in ANY_TIME),
+    *(("on_after_backward", meddle) for meddle in (_replace_gradient, _scale_gradient, _swap_weight, _new_optimizer)),
+    *(("on_batch_begin", meddle) for meddle in (_soften_targets, _edit_batch)),
+]
+
+
+@pytest.mark.parametrize(("stage", "meddle"), MEDDLING)
+def test_a_callback_may_change_anything(stage, meddle):
+    layers, callback = hidden() >> nn("batch_norm1d"), tp.torch_callback("meddle", **{stage: meddle})
     assert assert_matches_plain(layers, callbacks=callback, optimizer=ADAM).startswith("fast")
     with pytest.raises(AssertionError):
         assert_same_fit(fit(layers, callbacks=callback, optimizer=ADAM), fit(layers, optimizer=ADAM))
@@ -198,6 +239,17 @@ def test_masks_keep_the_right_share_at_the_right_scale(p, shape):
 def test_dropout_matches_the_plain_step_given_the_same_masks(after, monkeypatch):
     monkeypatch.setattr(Masks, "next", lambda self, p, shape: torch.nn.functional.dropout(torch.ones(shape), p))
     assert_matches_plain(hidden() >> nn("dropout", p=0.3) >> after, optimizer=SGD, validate=0.2)
+
+
+def test_a_callback_that_only_looks_changes_no_bit_and_can_copy_the_network():
+    copies, layers = [], hidden() >> nn("dropout")
+    spy = tp.torch_callback("spy", on_batch_end=lambda ctx: copies.append(copy.deepcopy(ctx.network)))
+    watched = fit(layers, callbacks=spy)
+    alone = fit(layers)
+    assert watched.history.equals(alone.history)
+    assert torch.equal(watched.network.linear.weight, alone.network.linear.weight)
+    x = torch.randn(3, 4)
+    assert torch.equal(pickle.loads(pickle.dumps(copies[-1])).eval()(x), watched.network(x))
 
 
 def test_a_seed_repeats_dropout_and_another_does_not():

@@ -93,6 +93,7 @@ class TorchCallback(params.Configurable):
 
 STAGES = [name for name in vars(TorchCallback) if name.startswith("on_")]
 _FROM_CLONE = frozenset(vars(TorchCallback()))
+STEP_STAGES = frozenset({"on_batch_begin", "on_after_backward", "on_batch_end"})
 
 
 def _require_stages(names: list[str]) -> None:

@@ -123,6 +123,11 @@ class Context:
         for hook in self._hooks[stage]:
             hook()
 
+    def watched_stages(self) -> set[str]:
+        """The stages at which a callback runs that may read or change the network."""
+        active = [callback for callback in self.callbacks.values() if not callback.is_passive]
+        return {stage for stage in STAGES for callback in active if callback.hook(stage)}
+
     def loss_of(self, output: Any, batch: Batch) -> torch.Tensor:
         """The loss of a batch as one number, with its rows weighted."""
         loss = self.loss_fn(output, batch.y)

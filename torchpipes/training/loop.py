@@ -94,7 +94,7 @@ def _run_epoch(ctx: Context, step: PlainStep) -> None:
 
 def _train(ctx: Context, step: PlainStep, measures: Sequence[Measure]) -> dict[str, float]:
     updates = ctx.batches.epoch()
-    step.begin_epoch(keeps_outputs=bool(measures))
+    step.begin_epoch(updates, keeps_outputs=bool(measures))
     for ctx.step, update in enumerate(updates, start=1):
         ctx.global_step += 1
         step(update)

@@ -44,7 +44,7 @@ class DirectAdam:
     def step(self) -> None:
         """Update all weights that have a gradient."""
         for group, count, tensors in self._flat:
-            count += 1
+            count[0] += 1
             fused_adam(group, *tensors)
         for group, pairs in self._loose:
             rows = [
@@ -81,7 +81,7 @@ class DirectAdam:
             for state, view in zip(states, views, strict=True):
                 state.update({name: view, "step": shared["step"]})
         tensors = ([flat], [flat.grad], *_moments([shared]), [shared["step"]])
-        self._flat.append((group, shared["step"].numpy(), tensors))
+        self._flat.append((group, shared["step"].view(1).numpy().data, tensors))
         self.weights.append(flat)
 
 

@@ -1,5 +1,6 @@
 """One fit in several processes, on torch's DistributedDataParallel."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -35,8 +36,8 @@ class DistributedStep(PlainStep):
         homes = {type(layer).__module__.partition(".")[0] for layer in ctx.network.modules()}
         self._may_skip = not homes <= {"torch", "torchpipes"}  # a user's layer may leave weights unused
 
-    def begin_epoch(self, keeps_outputs: bool) -> None:
-        super().begin_epoch(keeps_outputs)
+    def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
+        super().begin_epoch(updates, keeps_outputs)
         ctx = self._ctx
         # Dropout has to differ among the processes, while samplers and checkpoints see one common state.
         self._during_epoch.enter_context(seeded(seed_for("network", ctx.job.seed, ctx.epoch, self._rank), ctx.device))

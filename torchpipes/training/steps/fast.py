@@ -1,157 +1,144 @@
-"""The default step on a CPU: a replayed tail, direct Adam, and faster dropout and matrix products."""
+"""The default step on a CPU. It is the plain step with the shortcuts that the network allows."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 
 import torch
+from torch import Tensor
 
 from torchpipes.training.batches import Update
+from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
-from torchpipes.training.steps.adam import DirectAdam
 from torchpipes.training.steps.derivatives import derivative_of
 from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.plain import PlainStep
-from torchpipes.training.steps.program import Division, Program
-from torchpipes.training.steps.substitutes import substitute
+from torchpipes.training.steps.shortcuts import Shortcuts
 
-_MAX_PROGRAMS = 4  # a fit has two batch sizes, unless a layer's output size depends on the data
-_STEPS_PER_LOSS = 128
+_MAX_STEPS_AT_ONCE = 128  # whose rows are gathered, and whose loss is computed, in one call
+_MAX_VALUES_AT_ONCE = 2**18
 
 
 class FastStep(PlainStep):
-    """Holds the network from the start of an epoch on.
+    """Takes the shortcuts at the start of an epoch.
 
-    A user's callback may change anything, so with one the network is let go after each epoch's updates,
-    and looked at anew before the next.
+    A user's callback may change anything. So with one, they are given up after each epoch, and checked
+    after its calls within a step. A callback that only looks changes no bit of the result.
     """
 
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self.description = "fast"
         self._masks = Masks()
-        self._holding: ExitStack | None = None
-        self._lets_go = not all(callback.is_passive for callback in ctx.callbacks.values())
-        is_simple = ctx.settings.accumulate == 1 and not ctx.settings.batch_sampler
-        can_replay = is_simple and ctx.settings.precision == "float32" and isinstance(ctx.network, torch.fx.GraphModule)
-        self._derivative = derivative_of(ctx.job.loss, ctx.task_train) if can_replay else None
+        self._shortcuts: Shortcuts | None = None
+        self._watched = ctx.watched_stages()
+        self._is_watched = bool(self._watched & STEP_STAGES)
+        settings, data = ctx.settings, ctx.train
+        is_simple = settings.accumulate == 1 and not settings.batch_sampler and settings.precision == "float32"
+        self._derivative = (
+            derivative_of(ctx.job.loss, ctx.task_train) if is_simple and not self._needs_closure else None
+        )
+        per_batch = ctx.batches.batch_size * sum(tensor.shape[1:].numel() for tensor in (*data.inputs, data.target))
+        self._steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
 
-    def begin_epoch(self, keeps_outputs: bool) -> None:
-        super().begin_epoch(keeps_outputs)
+    def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
+        super().begin_epoch(updates, keeps_outputs)
         self._masks.restart()
-        self._pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # rows and their outputs, not yet in a loss
-        if self._holding is None:
-            self._holding = ExitStack()
-            self._hold(self._holding)
+        self._pending: list[tuple[Tensor, Tensor, Tensor | None]] = []  # outputs, targets and weights without a loss
+        shortcuts = self._shortcuts or self._take_shortcuts()
+        self._feed = self._gathered(updates) if shortcuts.replays and not self._is_watched else None
 
     def __call__(self, update: Update) -> None:
-        if self._division is None:
+        if self._feed is None:
             super().__call__(update)
             return
-        if len(self._pending) == _STEPS_PER_LOSS:
-            self._settle_losses()
-        self._replay(self._division, update[0])
+        self._last_rows = update[0]
+        self._replay(*next(self._feed))
         self._update(update)
         self._ctx.fire("on_batch_end")
 
-    def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
-        ctx = self._ctx
-        if self._pending and self._lets_go:  # callbacks can read the last step, as under the plain one
-            rows, output = self._pending[-1]
-            ctx.batch, ctx.y_hats = ctx.train.batch(rows), aligned(output, ctx.task_train)
-            ctx.loss = ctx.loss_of(ctx.y_hats, ctx.batch)
-        if self._pending:
-            self._settle_losses()
-        if self._lets_go:
+    def end_epoch(self) -> tuple[float, list[Tensor]]:
+        if self._feed is not None and self._watched:
+            self._show(self._ctx.train.batch(self._last_rows))
+        self._settle_losses()
+        if self._watched:
             self.release()
         return super().end_epoch()
 
     def release(self) -> None:
-        if self._holding is not None:
-            self._holding.close()
-            self._holding = None
+        if self._shortcuts is not None:
+            self._shortcuts.release()
+        self._shortcuts = None
+        self._weights = self._clipped = list(self._ctx.parameters.values())
 
-    def _hold(self, until: ExitStack) -> None:
-        ctx = self._ctx
-        division = Division(ctx.network) if self._derivative else None  # type: ignore[arg-type]
-        self._division = division if division and division.tail else None
-        self._programs: dict[Any, tuple[Program, torch.Tensor]] = {}
-        tail = set(division.tail.values()) if division else set()
-        steady = {
-            weight: None
-            for layer in (division.tail.values() if division else ())
-            for weight in layer.parameters()
-            if weight.requires_grad
-        }
-        self._weights = [weight for weight in ctx.parameters.values() if weight not in steady]
-        for weight in ctx.parameters.values():
-            weight.grad = torch.zeros_like(weight) if weight in steady else None
-        substitute((layer for layer in ctx.network.modules() if layer not in tail), self._masks, until)
-        self._adam = DirectAdam(ctx.optimizer, steady) if DirectAdam.suits(ctx.optimizer) else None
-        self._clipped = self._adam.weights if self._adam else list(ctx.parameters.values())
-        if self._adam:
-            until.callback(self._adam.release)
-        n_layers = sum(node.op == "call_module" for node in division.network.graph.nodes) if division else 0
-        replayed = f"{len(tail)} of {n_layers} layers replayed without autograd" if tail else "autograd"
-        self.description = f"fast: {replayed}{', direct Adam' if self._adam else ''}"
+    def _take_shortcuts(self) -> Shortcuts:
+        self.release()
+        shortcuts = self._shortcuts = Shortcuts(self._ctx, self._masks, self._derivative)
+        self._weights, self._clipped = shortcuts.under_autograd, shortcuts.updated
+        self.description = f"fast: {shortcuts.description}"
+        return shortcuts
+
+    def _batch(self, rows: Tensor) -> Batch:
+        self._drawn = super()._batch(rows)
+        return self._drawn
+
+    def _learn_from(self, update: Update) -> None:
+        batch, shortcuts = self._drawn, self._shortcuts
+        if self._derivative is not None and self._ctx.batch is not batch:  # it may have targets of another kind
+            self._settle_losses()
+            self._derivative = shortcuts = None
+        if shortcuts is None or (self._is_watched and shortcuts.are_stale()):
+            shortcuts = self._take_shortcuts()
+        if self._derivative is None or not shortcuts.replays:
+            self._settle_losses()
+            super()._learn_from(update)
+            return
+        self._replay(batch.x, batch.y, self._derivative.goal(batch.y), batch.weights)
+        self._show(batch)
+
+    def _update(self, update: Update) -> None:
+        if "on_after_backward" in self._watched and self._shortcuts is not None and self._shortcuts.are_stale():
+            self.release()
+        super()._update(update)
 
     def _optimize(self) -> None:
-        if self._adam is None:
+        if self._shortcuts is None or self._shortcuts.adam is None:
             super()._optimize()
         else:
-            self._adam.step()
+            self._shortcuts.adam.step()
 
-    def _replay(self, division: Division, rows: torch.Tensor) -> None:
-        """Compute the gradients for these rows."""
-        data = self._ctx.train
-        if division.has_front:
-            for weight in self._weights:
-                weight.grad = None
-            edge = division.front(*[tensor.index_select(0, rows) for tensor in data.inputs])
-            key: Any = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
-            program, share = self._programs.get(key) or self._plan(key, edge, rows)
-            for buffer, tensor in zip(program.inputs, edge, strict=True):
-                buffer.copy_(tensor.detach())
-        else:
-            key, sources = rows.shape[0], division.arguments_of(data.inputs)
-            program, share = self._programs.get(key) or self._plan(key, [one[rows] for one in sources], rows)
-            for buffer, tensor in zip(program.inputs, sources, strict=True):
-                torch.index_select(tensor, 0, rows, out=buffer)
-        for call in program.forward:
-            call()
-        slopes = self._derivative(program.output, data.target.index_select(0, rows))  # type: ignore[misc]
-        if data.weights is not None:
-            slopes.mul_(data.weights.index_select(0, rows))
-        torch.mul(slopes, share, out=program.output_grad)
-        for call in program.backward:
-            call()
-        self._pending.append((rows, program.output.clone()))
-        if program.input_grads:
-            # Autograd may keep a gradient that it is given, so it gets copies.
-            grads = [grad.clone() for grad in program.input_grads.values()]
-            torch.autograd.backward([edge[position] for position in program.input_grads], grads)
+    def _gathered(self, updates: Sequence[Update]) -> Iterator[tuple[Sequence[Tensor], Tensor, Tensor, Tensor | None]]:
+        """The arguments of `_replay` for each update."""
+        assert self._derivative is not None
+        for start in range(0, len(updates), self._steps_at_once):
+            parts = [update[0] for update in updates[start : start + self._steps_at_once]]
+            batch, sizes = self._ctx.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
+            inputs = zip(*(tensor.split(sizes) for tensor in batch.x), strict=True)
+            weights = repeat(None) if batch.weights is None else batch.weights.split(sizes)
+            yield from zip(
+                inputs, batch.y.split(sizes), self._derivative.goal(batch.y).split(sizes), weights, strict=False
+            )
 
-    def _plan(self, key: Any, like: Sequence[torch.Tensor], rows: torch.Tensor) -> tuple[Program, torch.Tensor]:
-        """A program for inputs of this size, and the share that each term has in the loss."""
+    def _replay(self, inputs: Sequence[Tensor], target: Tensor, goal: Tensor, weights: Tensor | None) -> None:
+        assert self._shortcuts is not None
+        if len(self._pending) == self._steps_at_once:
+            self._settle_losses()
+        self._pending.append((self._shortcuts.replay(inputs, goal, weights), target, weights))
+
+    def _show(self, batch: Batch) -> None:
+        """Let callbacks read the latest step, as under the plain one."""
         ctx = self._ctx
-        assert self._division is not None
-        if len(self._programs) == _MAX_PROGRAMS:
-            self._programs.clear()
-        program = Program(self._division, like, self._masks)
-        program.output = aligned(program.output, ctx.task_train)
-        program.output_grad = aligned(program.output_grad, ctx.task_train)
-        terms = ctx.job.loss.generate(ctx.task_train, per_row=True)(program.output, ctx.train.target[rows])
-        self._programs[key] = program, program.output.new_tensor(ctx.share_of(1, terms.numel()))
-        return self._programs[key]
+        ctx.batch, ctx.y_hats = batch, aligned(self._pending[-1][0], ctx.task_train)
+        ctx.loss = ctx.loss_of(ctx.y_hats, batch)
 
     def _settle_losses(self) -> None:
         """The gradients need no loss, so it is computed for many steps at once."""
-        data = self._ctx.train
-        rows, output = (torch.cat(tensors) for tensors in zip(*self._pending, strict=True))
-        weights = None if data.weights is None else data.weights.index_select(0, rows)
-        loss = self._ctx.loss_of(output, Batch((), data.target.index_select(0, rows), weights, rows))
-        self._losses.append((loss, len(rows)))
+        if not self._pending:
+            return
+        outputs, targets, weights = zip(*self._pending, strict=True)
+        output, target = torch.cat(outputs), torch.cat(targets)
+        batch = Batch((), target, None if weights[0] is None else torch.cat(weights), target[:0])
+        self._losses.append((self._ctx.loss_of(output, batch), len(output)))
         self._outputs += [output] if self._keeps_outputs else []
         self._pending.clear()

@@ -1,7 +1,7 @@
 """The plain step, which the others build on."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class PlainStep:
         self._clips = ctx.settings.clip_value is not None or ctx.settings.clip_norm is not None
         self._needs_closure = needs_closure(ctx.optimizer)
 
-    def begin_epoch(self, keeps_outputs: bool) -> None:
+    def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         """Prepare for an epoch's updates."""
         self._losses: list[tuple[torch.Tensor, int]] = []
         self._outputs: list[torch.Tensor] = []
@@ -35,8 +35,7 @@ class PlainStep:
         ctx = self._ctx
         ctx.batch = self._batch(update[0])
         ctx.fire("on_batch_begin")
-        ctx.loss = self._backward(update, self._keeps_outputs)
-        self._losses.append((ctx.loss, sum([rows.shape[0] for rows in update])))
+        self._learn_from(update)
         ctx.fire("on_after_backward")
         self._update(update)
         ctx.fire("on_batch_end")
@@ -50,6 +49,10 @@ class PlainStep:
 
     def _batch(self, rows: torch.Tensor) -> Batch:
         return self._ctx.train.batch(rows)
+
+    def _learn_from(self, update: Update) -> None:
+        self._ctx.loss = self._backward(update, self._keeps_outputs)
+        self._losses.append((self._ctx.loss, sum([rows.shape[0] for rows in update])))
 
     def _backward(self, update: Update, keeps_outputs: bool) -> torch.Tensor:
         ctx = self._ctx

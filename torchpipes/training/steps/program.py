@@ -22,7 +22,7 @@ class Division:
         *nodes, end = network.graph.nodes
         arguments = [node for node in nodes if node.op == "placeholder"]
         uses = Counter(id(weight) for _, weight in network.named_parameters(remove_duplicate=False))
-        calls = Counter(node.target for node in nodes if node.op == "call_module")
+        self.calls = calls = Counter(node.target for node in nodes if node.op == "call_module")
         tail: dict[Node, torch.nn.Module] = {}
         for node in reversed(nodes if isinstance(end.args[0], Node) and not is_watched(network) else []):
             is_plain_call = node.op == "call_module" and calls[node.target] == 1 and not node.kwargs
@@ -34,16 +34,14 @@ class Division:
         self.tail = dict(reversed(tail.items()))
         self.inputs = list(dict.fromkeys(source for node in self.tail for source in node.args if source not in tail))
         self._front_nodes = [node for node in nodes if node not in tail]
-        self.has_front = len(self._front_nodes) > len(arguments)
-        self._positions = [] if self.has_front else [arguments.index(node) for node in self.inputs]
-
-    def arguments_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Without a front: the tail's inputs among the network's."""
-        return [tensors[position] for position in self._positions]
+        self._arguments = arguments
 
     @cached_property
-    def front(self) -> Callable[..., tuple[torch.Tensor, ...]]:
+    def front(self) -> Callable[..., Sequence[torch.Tensor]]:
         """From the network's inputs to the tail's. It shares the network's layers."""
+        if self._front_nodes == self._arguments:
+            positions = [self._arguments.index(node) for node in self.inputs]
+            return lambda *tensors: [tensors[position] for position in positions]
         graph = torch.fx.Graph()
         copies: dict[Any, Node] = {}
         for node in self._front_nodes:

@@ -15,14 +15,20 @@ from torchpipes.training.steps.masks import Masks, can_draw
 _MANY_ROWS = 2**20
 
 
+class _Substitute(partial[Tensor]):
+    def __reduce__(self) -> Any:  # a copy that a callback makes of the network gets the usual method
+        layer = self.args[0]
+        return partial, (type(layer).forward, layer)
+
+
 def substitute(layers: Iterable[nn.Module], masks: Masks, until: ExitStack) -> None:
     """Give these layers their faster methods, until the stack closes."""
     for layer in layers:
         forward: Callable[..., Tensor] | None = None
         if type(layer) is nn.Dropout and can_draw(layer.p) and not layer.inplace:
-            forward = partial(_dropout, layer, masks)
+            forward = _Substitute(_dropout, layer, masks)
         elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
-            forward = partial(_linear, layer)
+            forward = _Substitute(_linear, layer)
         if forward is not None and "forward" not in vars(layer):
             vars(layer)["forward"] = forward
             until.callback(vars(layer).pop, "forward")
