@@ -139,6 +139,15 @@ def test_an_output_without_its_last_axis():
     assert "4 of 4" in assert_matches_plain(layers, make_task("regr"), head=False)
 
 
+@pytest.mark.parametrize(
+    "window", [{"kernel_size": 2}, {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}]
+)
+def test_max_pooling_with_ties_before_a_view(window):
+    images = nn("linear", out_features=8 * 5 * 4) >> nn("hardtanh", max_val=0.1) >> nn("reshape", shape=(-1, 8, 5, 4))
+    pooled = images >> nn("max_pool2d", **window) >> nn("view", shape=lambda shape: (shape[0], -1))
+    assert_matches_plain(pooled, optimizer=SGD)
+
+
 def _freeze(ctx):
     ctx.network.linear.requires_grad_(ctx.epoch != 1)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refus
 from torchpipes.errors import DataError
 
 _BOOLEANS = Codebook({False: 0, True: 1}, unknown=-2)
+_FEW_ROWS = 256
 _MAX_SPELL_CHECKED = 100  # among more levels, such as names, near-equal ones are expected
 _NUMBER_TYPES = frozenset({"floating", "integer", "mixed-integer-float", "decimal", "empty"})
 _DATE_TYPES = frozenset({"datetime", "datetime64", "date"})
@@ -45,6 +46,23 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
     if len(labels) <= _MAX_SPELL_CHECKED:
         refuse_variant_spellings(name, labels)
     return column
+
+
+def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dict[str, Column]:
+    """The features of new data, each of the kind that it had in training."""
+    columns: dict[str, Column] = {}
+    if len(frame) <= _FEW_ROWS:  # making a series of each column would take most of the time
+        plain = {
+            position: name
+            for position, (name, dtype) in enumerate(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
+            if name in trained and trained[name].kind in NUMBERS and isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+        }
+        numbers = (frame if len(plain) == frame.shape[1] else frame.take(list(plain), axis=1)).to_numpy(np.float64)
+        columns = {name: Column(trained[name].kind, one) for name, one in zip(plain.values(), numbers.T, strict=True)}
+    return {
+        name: columns[name] if name in columns else read_column_like(name, frame[name], like)
+        for name, like in trained.items()
+    }
 
 
 def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:

@@ -14,7 +14,7 @@ from torchpipes.data import roles
 from torchpipes.data.column import Array, Column, Kind
 from torchpipes.data.frames import as_frame, require_columns
 from torchpipes.data.inputs import Input
-from torchpipes.data.reading import read_column, read_column_like
+from torchpipes.data.reading import read_column, read_column_like, read_columns_like
 from torchpipes.errors import DataError, listing
 
 if TYPE_CHECKING:
@@ -268,13 +268,13 @@ class Task:
         frame = as_frame(data)
         if isinstance(data, np.ndarray) and data.dtype.names is None:
             frame.columns = pd.Index(self._names_for_array(frame.shape[1]))
-        series = dict(zip(frame.columns.tolist(), (values for _, values in frame.items()), strict=True))
-        require_columns(self._columns, series, "feature")
+        available = dict.fromkeys(frame.columns.tolist())
+        require_columns(self._columns, available, "feature")
         task = self._with(_weights=None, _groups=None)
         task._set_rows(frame)
-        if self._weights_name in series and task._truth is not None:
+        if self._weights_name in available and task._truth is not None:
             task._weights = roles.read_weights(self._weights_name, frame)
-        task._columns = {name: read_column_like(name, series[name], like) for name, like in self._columns.items()}
+        task._columns = read_columns_like(frame, self._columns)
         return task
 
     def __repr__(self) -> str:

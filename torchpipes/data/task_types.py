@@ -101,7 +101,7 @@ class TaskClassif(Task):
         if self.is_binary:
             pair = [torch.zeros_like(logits), logits]
             logits = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
-        return PredictionClassif(self, logits.softmax(dim=1).numpy())
+        return PredictionClassif(self, logits.T.softmax(dim=0).T.numpy())  # much faster along a long axis
 
     def strata(self) -> Array:
         return self.class_codes()

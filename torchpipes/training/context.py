@@ -13,7 +13,7 @@ from torchpipes.errors import DataError, TrainingError
 from torchpipes.training.batches import BatchPlan
 from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
-from torchpipes.training.hardware import WorkMeter, threads_for
+from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
 from torchpipes.training.job import Batch, Examples, Job
 from torchpipes.training.outputs import Decoder, is_linear, main_output
 from torchpipes.training.preflight import check_loss, trial_output
@@ -63,10 +63,12 @@ class Context:
         batch_norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         needs_two_rows = any(isinstance(module, batch_norms) for module in self.network.modules())
         self.batches = BatchPlan(self.train, self.settings, seed_for("batches", job.seed), needs_two_rows)
-        self.batch_size_predict: int = self.settings.batch_size_predict or self._default_predict_size()
+        self.batch_size_predict: int = self.settings.batch_size_predict or predict_batch_size(
+            max(meter.largest // n_trial_rows, *(one[0].numel() for one in job.train.inputs)), self.batches.batch_size
+        )
         n_weights = sum(weight.numel() for weight in self.parameters.values())
-        self.work_per_row = max(meter.work // n_trial_rows, n_weights)
-        self.n_threads: int = self.settings.num_threads or threads_for(self.work_per_row * self.batches.batch_size)
+        work_per_row = max(meter.work // n_trial_rows, n_weights)
+        self.n_threads: int = self.settings.num_threads or threads_for(work_per_row * self.batches.batch_size)
         self.total_epochs: int = self.settings.epochs
         self.steps_per_epoch = len(self.batches)
         self.total_steps = self.total_epochs * self.steps_per_epoch
@@ -170,7 +172,3 @@ class Context:
             target=self.decoder.encode(examples.target).to(self.device),
             weights=None if relative is None else torch.from_numpy(relative).to(self.device),
         )
-
-    def _default_predict_size(self) -> int:
-        # Without gradients and their saved activations, several times the training batch fits.
-        return 8 * self.batches.batch_size

@@ -81,8 +81,7 @@ class FittedNetwork:
             raise DataError("The data have no rows to predict.")
         device, outputs = self.device, []
         rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)
-        with modes_kept(self.network), torch.no_grad():
-            self.network.eval()
+        with evaluating(self.network):
             for start in range(0, task.nrow, rows_per_read):
                 stop = min(start + rows_per_read, task.nrow)
                 inputs = [task.inputs[id].read(start, stop).to(device) for id in self.input_ids]
@@ -97,12 +96,14 @@ class FittedNetwork:
 
 
 @contextmanager
-def modes_kept(network: torch.nn.Module) -> Iterator[None]:
-    """Afterwards, each layer is in train or eval mode as it was before."""
-    modes = [(module, module.training) for module in network.modules()]
+def evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards, each layer is in the mode that it was in before."""
+    in_training = [module for module in network.modules() if module.training]
+    if in_training:
+        network.eval()
     try:
-        yield
+        with torch.no_grad():
+            yield
     finally:
-        for module, training in modes:
-            if module.training != training:
-                module.training = training
+        for module in in_training:
+            module.training = True

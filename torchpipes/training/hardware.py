@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 _WORK_PER_THREAD = 1_500_000  # multiplications in a batch's forward pass; with fewer, a thread only waits
+_CACHED_VALUES, _MAX_PREDICT_ROWS = 2**19, 8192
 _ONEDNN_FROM = 6_000_000  # multiplications in one product; below, oneDNN's set-up outweighs its speed
 _ONEDNN_NARROWEST = 32
 
@@ -34,11 +35,16 @@ def threads_for(work: int) -> int:
     return min(max(work // _WORK_PER_THREAD, 1), torch.get_num_threads())
 
 
+def predict_batch_size(values_per_row: int, at_least: int) -> int:
+    """As many rows as keep a layer's output in the cache, and no fewer than training takes."""
+    return max(min(_CACHED_VALUES // max(values_per_row, 1), _MAX_PREDICT_ROWS), at_least)
+
+
 class WorkMeter:
-    """Estimates the multiplications of the forward passes inside a `with` block."""
+    """Estimates the multiplications of the forward passes inside a `with` block, and finds their largest output."""
 
     def __init__(self, network: torch.nn.Module) -> None:
-        self.work = 0
+        self.work = self.largest = 0
         self._network = network
 
     def __enter__(self) -> "WorkMeter":
@@ -55,6 +61,7 @@ class WorkMeter:
         if isinstance(output, torch.Tensor):
             # Each value of the output takes one row of each weight matrix or kernel.
             rows = [weight.shape[1:].numel() for weight in module.parameters(recurse=False) if weight.ndim > 1]
+            self.largest = max(self.largest, output.numel())
             self.work += output.numel() * max(sum(rows), 1)
 
 

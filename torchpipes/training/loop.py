@@ -11,7 +11,7 @@ from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
-from torchpipes.training.fitted import FittedNetwork, modes_kept
+from torchpipes.training.fitted import FittedNetwork, evaluating
 from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
@@ -114,8 +114,7 @@ def _train(ctx: Context, step: PlainStep, measures: Sequence[Measure]) -> dict[s
 def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
     batches = torch.arange(len(examples), device=ctx.device).split(ctx.batch_size_predict)
     outputs, losses = [], []
-    with modes_kept(ctx.network), torch.no_grad():
-        ctx.network.eval()
+    with evaluating(ctx.network):
         for ctx.step_valid, rows in enumerate(batches, start=1):
             ctx.batch = examples.batch(rows)
             ctx.fire("on_batch_valid_begin")

@@ -12,7 +12,7 @@ from torchpipes.training.hardware import prefers_onednn
 from torchpipes.training.internals import onednn_linear
 from torchpipes.training.steps.masks import Masks, can_draw
 
-_MANY_ROWS = 2**20
+_MANY_ROWS, _MANY_CHANNELS = 2**20, 8
 
 
 class _Substitute(partial[Tensor]):
@@ -29,6 +29,8 @@ def substitute(layers: Iterable[nn.Module], masks: Masks, until: ExitStack) -> N
             forward = _Substitute(_dropout, layer, masks)
         elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
             forward = _Substitute(_linear, layer)
+        elif type(layer) is nn.MaxPool2d and not layer.return_indices:
+            forward = _Substitute(_max_pool, layer)
         if forward is not None and "forward" not in vars(layer):
             vars(layer)["forward"] = forward
             until.callback(vars(layer).pop, "forward")
@@ -38,6 +40,27 @@ def _dropout(layer: nn.Dropout, masks: Masks, input: Tensor) -> Tensor:
     if not layer.training or not can_draw(layer.p):
         return nn.Dropout.forward(layer, input)
     return input * masks.next(layer.p, input.shape).to(input.dtype)
+
+
+def _max_pool(layer: nn.MaxPool2d, input: Tensor) -> Any:
+    """torch's kernel is vectorised only over channels that lie side by side."""
+    if input.ndim != 4 or input.shape[1] < _MANY_CHANNELS or not input.is_contiguous():
+        return nn.MaxPool2d.forward(layer, input)
+    relay: Callable[..., Tensor] = _Relaid.apply
+    pooled: Any = nn.MaxPool2d.forward(layer, relay(input))
+    return pooled.contiguous()
+
+
+class _Relaid(torch.autograd.Function):
+    """To channels-last order, with the gradient back in the usual one, which the layers before work in."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor) -> Tensor:
+        return input.contiguous(memory_format=torch.channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.contiguous()
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
