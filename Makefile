@@ -20,6 +20,8 @@ docs: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
+	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/tables.py
 

@@ -76,6 +76,16 @@ def test_random_graphs_train_as_under_the_plain_step(graph, kind, optimizer, wei
     assert "replayed" in step
 
 
+@settings(derandomize=True, deadline=None, database=None, max_examples=30)
+@given(GRAPHS)
+def test_many_batches_are_predicted_as_the_network_itself_does(graph):
+    task = make_task("multiclass")
+    learner = fit(nn("linear", out_features=6) >> graph >> nn("dropout"), task, epochs=1, batch_size_predict=4)
+    batches = torch.tensor(task.data(cols=task.feature_names).to_numpy("float32")).split(4)
+    expected = torch.cat([learner.network(batch) for batch in batches]).softmax(1).detach()
+    np.testing.assert_allclose(learner.predict(task).prob, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("layer", REPLAYED, ids=lambda layer: layer.id)
 @pytest.mark.parametrize("axes", [2, 3])
 def test_each_rule(layer, axes):

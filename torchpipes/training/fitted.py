@@ -16,7 +16,9 @@ from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.training.context import Context
 from torchpipes.training.outputs import Decoder, aligned, main_output
+from torchpipes.training.steps.inference import replayed
 
+_BATCHES_WORTH_A_PLAN = 8
 _ROWS_PER_READ = 16384  # converting columns costs by the call, so several batches are read at once
 
 
@@ -82,11 +84,13 @@ class FittedNetwork:
         device, outputs = self.device, []
         rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)
         with evaluating(self.network):
+            is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_PLAN * self.batch_size
+            forward = replayed(self.network) if is_long else self.network
             for start in range(0, task.nrow, rows_per_read):
                 stop = min(start + rows_per_read, task.nrow)
                 inputs = [task.inputs[id].read(start, stop).to(device) for id in self.input_ids]
                 for batch in zip(*(tensor.split(self.batch_size) for tensor in inputs), strict=True):
-                    outputs.append(aligned(main_output(self.network(*batch)), task).cpu())
+                    outputs.append(aligned(main_output(forward(*batch)), task).cpu())
         return self.decoder.prediction(task.without_features(), torch.cat(outputs))
 
     def __getstate__(self) -> dict[str, Any]:

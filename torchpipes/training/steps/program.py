@@ -53,23 +53,23 @@ class Division:
 class Program:
     """The tail's passes for inputs of one size.
 
-    Fill `inputs`, replay `forward`, read `output`, fill `output_grad`, replay `backward`. The weights'
+    Call `run_forward`, fill `output_grad`, and replay `backward`. The weights'
     gradients are then in their `grad`, which must exist, and those of the inputs are in `input_grads`.
     """
 
-    def __init__(self, division: Division, like: Sequence[torch.Tensor], masks: Masks) -> None:
+    def __init__(self, division: Division, like: Sequence[torch.Tensor], masks: Masks, learns: bool = True) -> None:
         tape = Tape(masks)
-        self.inputs = [new_buffer(tensor.shape) for tensor in like]
-        values: dict[Any, torch.Tensor] = dict(zip(division.inputs, self.inputs, strict=True))
+        self._inputs = [new_buffer(tensor.shape) for tensor in like]
+        values: dict[Any, torch.Tensor] = dict(zip(division.inputs, self._inputs, strict=True))
         needs_grad = {node: tensor.requires_grad for node, tensor in zip(division.inputs, like, strict=True)}
         backwards: dict[Node, Backward] = {}
         for node, layer in division.tail.items():
             record = rule_for(layer)
             assert record is not None
             values[node], backwards[node] = record(tape, layer, *(values[source] for source in node.args))
-            learns = any(weight.requires_grad for weight in layer.parameters())
-            needs_grad[node] = learns or any(needs_grad[source] for source in node.args)
-        self.forward = tape.cut()
+            is_trainable = learns and any(weight.requires_grad for weight in layer.parameters())
+            needs_grad[node] = is_trainable or any(needs_grad[source] for source in node.args)
+        self._forward = tape.cut()
         self.output = values[node]
         self.output_grad = new_buffer(self.output.shape)
 
@@ -82,3 +82,11 @@ class Program:
             position: tape.total(terms[source]) for position, source in enumerate(division.inputs) if needs_grad[source]
         }
         self.backward = tape.cut()
+
+    def run_forward(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The output, in a buffer that the next pass overwrites."""
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer.copy_(tensor.detach() if tensor.requires_grad else tensor)
+        for call in self._forward:
+            call()
+        return self.output

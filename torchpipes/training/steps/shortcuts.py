@@ -71,11 +71,7 @@ class Shortcuts:
         edge = division.front(*inputs)
         key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
         program, share = self._programs.get(key) or self._plan(key, edge)
-        for buffer, tensor in zip(program.inputs, edge, strict=True):
-            buffer.copy_(tensor.detach() if tensor.requires_grad else tensor)
-        for call in program.forward:
-            call()
-        slopes = derivative.slope(program.output, goal)
+        slopes = derivative.slope(program.run_forward(edge), goal)
         torch.mul(slopes if weights is None else slopes.mul_(weights), share, out=program.output_grad)
         for call in program.backward:
             call()
