@@ -234,3 +234,52 @@ def test_what_cannot_be_written_is_refused(module, cause):
 def test_a_graph_is_not_a_network():
     with pytest.raises(tp.GraphError, match=r"graph\.to_module"):
         tp.to_source(nn("relu"))
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -SCALE * grad
+
+
+class Reversed(torch.nn.Module):
+    def forward(self, x):
+        return Reversal.apply(x)
+
+
+def written_copy(network):
+    namespace = {}
+    exec(tp.to_source(network), namespace)
+    return namespace["Network"]()
+
+
+def reverse(x):
+    return Reversal.apply(x)
+
+
+@pytest.mark.parametrize("op", [nn("module", Reversed), nn("fn", reverse), nn("fn", Reversal.apply)])
+def test_an_autograd_function_keeps_its_backward(op):
+    x = torch.ones(2, 4, requires_grad=True)
+    written_copy(op.to_module([(None, 4)]))(x).sum().backward()
+    assert torch.equal(x.grad, torch.full((2, 4), -SCALE))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: Reversal.apply(x), "backward of Reversal"), (lambda x: x * torch.no_grad()(torch.exp)(x), "no_grad")],
+)
+def test_tracing_drops_no_rule_for_gradients(function, cause):
+    with pytest.raises(tp.GraphError, match=f"{cause} would be lost"):
+        tp.to_source(nn("fn", function).to_module([(None, 4)]))
+
+
+def test_custom_weights_are_zeros_until_they_are_loaded():
+    network = nn("module", Helped).to_module([(None, 4)])
+    source = tp.to_source(network)
+    assert "call load_state_dict" in source
+    assert "empty" not in source
+    assert not any(tensor.any() for tensor in written_copy(network).state_dict().values())

@@ -3,7 +3,8 @@
 import ast
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+from unittest import mock
 
 import torch
 
@@ -69,9 +70,21 @@ class _Tracer(torch.fx.Tracer):
     def is_leaf_module(self, module: torch.nn.Module, name: str) -> bool:
         return not is_inlined(module)
 
+    def create_node(self, *args: Any, **kwargs: Any) -> torch.fx.Node:
+        if not torch.is_grad_enabled():
+            raise Unwritable("its no_grad would be lost")
+        return super().create_node(*args, **kwargs)
+
+
+def _refuse_function(kind: type, *args: Any, **kwargs: Any) -> NoReturn:
+    raise Unwritable(f"the backward of {kind.__name__} would be lost")
+
 
 def _traced(target: Callable[..., Any]) -> torch.fx.Graph:
-    with seeded(0):
+    # fx would record only the forward of an autograd function. The base class also catches an `apply` bound earlier.
+    refusal: Any = classmethod(_refuse_function)
+    no_functions = mock.patch.object(torch.autograd.Function.__base__, "apply", refusal)
+    with seeded(0), torch.enable_grad(), no_functions:
         before = torch.get_rng_state()
         try:
             graph = _Tracer().trace(target)

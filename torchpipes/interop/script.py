@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -116,12 +116,32 @@ class Script:
             if library is not None and _is_standard(library.__name__) and getattr(library, name, None) is value:
                 self._imports.add("import torch" if library in _PARTS_OF_TORCH else f"import {library.__name__}")
                 return f"{library.__name__}.{name}"
+        if _is_autograd_function(owner := getattr(value, "__self__", None)):
+            return f"{self._reference(owner)}.{name}"
+        if _is_autograd_function(value):
+            if self._claim(name, value):
+                self._definitions[name] = self._autograd_function(value)
+            return name
         if not isinstance(value, FunctionType):
             raise Unwritable(f"it uses {value!r}")
         name = name if name.isidentifier() else self._free_name("function")
         if self._claim(name, value):
             self._definitions[name] = _OUTPUT_OF if value is output_of else self._function(value, name)
         return name
+
+    def _autograd_function(self, kind: type) -> str:
+        members = [
+            self.source_of(cast(FunctionType, member.__func__))
+            if isinstance(member, staticmethod | classmethod)
+            else f"{name} = {self.literal(member)}"
+            for name, member in vars(kind).items()
+            if not name.startswith("__") and name != "_backward_cls"
+        ]
+        body = textwrap.indent("\n\n".join(members) or "pass", "    ")
+        return f"class {kind.__name__}({', '.join(map(self._base_name, kind.__bases__))}):\n{body}"
+
+    def _base_name(self, base: type) -> str:
+        return "torch.autograd.Function" if base is torch.autograd.Function else self._reference(base)
 
     def _function(self, function: FunctionType, name: str) -> str:
         try:
@@ -135,7 +155,8 @@ class Script:
 
     def _bind(self, name: str, value: Any) -> None:
         """Make a global name stand for a value."""
-        if isinstance(value, FunctionType) and name == value.__name__ and not _is_standard(value.__module__):
+        is_copied = isinstance(value, FunctionType) or _is_autograd_function(value)
+        if is_copied and name == value.__name__ and not _is_standard(value.__module__):
             self._reference(value)
         elif isinstance(value, ModuleType):
             if value.__name__.partition(".")[0] == "torchpipes":
@@ -156,6 +177,10 @@ class Script:
 
     def _free_name(self, name: str) -> str:
         return Numbering().free_name(name, {*self._definitions, *self._values})
+
+
+def _is_autograd_function(value: Any) -> TypeGuard[type]:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
 
 
 def _is_standard(module_name: str) -> bool:

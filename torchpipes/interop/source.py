@@ -26,7 +26,7 @@ def to_source(network: torch.nn.Module) -> str:
     """The text of a module that defines `class Network`, which loads this network's `state_dict`.
 
     Your own layers appear with their source, or, where that cannot stand alone, with the operations
-    that they perform. Weights are left uninitialised in those.
+    that they perform. Their weights are zeros until the `state_dict` is loaded.
     """
     if not isinstance(network, torch.nn.Module):
         raise GraphError(f"Expected a network, such as graph.to_module(...) or learner.network, got {network!r}.")
@@ -37,6 +37,8 @@ def to_source(network: torch.nn.Module) -> str:
         for path, module in network.named_modules():
             if module._forward_hooks or module._forward_pre_hooks:
                 raise Unwritable(f"{path or 'it'} has a forward hook, which would be lost")
+            if module._backward_hooks or module._backward_pre_hooks:
+                raise Unwritable(f"{path or 'it'} has a backward hook, which would be lost")
         writer.define(network, "Network")
     except Unwritable as error:
         raise GraphError(f"The network cannot be written as source: {error}.") from error
@@ -116,11 +118,13 @@ class _Writer:
             may_be_read = kind.base is not torch.nn.Module or re.search(rf"\b{re.escape(name)}\b|getattr", kind.methods)
             if may_be_read and name not in _MODULE_ATTRIBUTES:
                 yield _assignment(name, self.script.literal(value))
+        saved = module.state_dict(keep_vars=True)
+        if any(name in saved for name in (*module._parameters, *module._buffers)):
+            yield "# These zeros are placeholders: call load_state_dict before use."
         for name, weight in module._parameters.items():
             yield _assignment(name, _parameter(weight))
-        saved = module.state_dict(keep_vars=True)
         for name, buffer in module._buffers.items():
-            arguments = _empty(saved[name]) if name in saved else f"{self.script.literal(buffer)}, persistent=False"
+            arguments = _zeros(saved[name]) if name in saved else f"{self.script.literal(buffer)}, persistent=False"
             yield f"self.register_buffer({name!r}, {arguments})"
         for name, child in kind.children.items():
             yield _assignment(name, self.script.literal(child))
@@ -158,11 +162,11 @@ def _by_mode(in_training: str, in_eval: str) -> str:
 def _parameter(weight: torch.nn.Parameter | None) -> str:
     if weight is None:
         return "None"
-    return f"torch.nn.Parameter({_empty(weight)}{'' if weight.requires_grad else ', requires_grad=False'})"
+    return f"torch.nn.Parameter({_zeros(weight)}{'' if weight.requires_grad else ', requires_grad=False'})"
 
 
-def _empty(tensor: torch.Tensor) -> str:
-    return f"torch.empty({tuple(tensor.shape)}{'' if tensor.dtype == torch.float32 else f', dtype={tensor.dtype}'})"
+def _zeros(tensor: torch.Tensor) -> str:
+    return f"torch.zeros({tuple(tensor.shape)}{'' if tensor.dtype == torch.float32 else f', dtype={tensor.dtype}'})"
 
 
 def _assignment(name: str, expression: str) -> str:
