@@ -146,8 +146,8 @@ def test_renaming_and_inserting():
     [
         (lambda: a >> b >> a, "Two ops have the id 'a'"),
         (lambda: tp.gunion([a, a]), "Two ops have the id 'a'"),
-        (lambda: (relu() >> relu("relu")).ids(), "Two ops have the id 'relu'"),
-        (lambda: [a, b] >> c, "2 outputs .* cannot feed the 1 inputs .*merge_sum"),
+        (lambda: (relu() >> relu("relu")).ids(), "id 'relu', which an earlier op has by default"),
+        (lambda: [a, b] >> c, "2 outputs .*of op 2.* cannot feed the input 'c.input of op 3'.*merge_sum"),
         (lambda: [a, b, c] >> nn("merge_sum", innum=2), "3 outputs .* 2 inputs"),
         (lambda: po("scale") >> a, "scale cannot feed a: .*torch_ingress_num"),
         (lambda: a >> po("scale"), "go before the layers"),

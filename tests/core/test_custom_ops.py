@@ -232,7 +232,7 @@ def test_bad_rules(rule, message):
 
 def test_any_error_in_a_rule_names_the_op():
     op = tp.pipeop_torch("op", torch.nn.ReLU, shapes_out=lambda param_vals: param_vals.width)()
-    with pytest.raises(AttributeError, match=r"(?s)no parameter 'width'.*in the op 'op'"):
+    with pytest.raises(tp.ShapeError, match=r"(?s)op: AttributeError.*no parameter 'width'.*input: \(None, 4\)"):
         op.shapes_out([(None, 4)])
 
 

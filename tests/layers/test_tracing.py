@@ -22,8 +22,13 @@ SEQUENCES = ("batch", "seq", 4)
         (lambda x: x @ x.mT, SEQUENCES, ("batch", "seq", "seq")),
         (lambda x: (x @ x.mT).flatten(1), SEQUENCES, ("batch", None)),
         (lambda x: x[:, :3], SEQUENCES, ("batch", 3, 4)),
-        (lambda x: x[:, :100], SEQUENCES, ("batch", None, 4)),
-        (lambda x: x[:, -512:], SEQUENCES, ("batch", None, 4)),
+        (lambda x: x[:, :100], SEQUENCES, ("batch", 100, 4)),
+        (lambda x: x[:, 13:], SEQUENCES, ("batch", "seq - 13", 4)),
+        (lambda x: x[:, 20:], SEQUENCES, ("batch", "seq - 20", 4)),
+        (lambda x: x[:, -24:], SEQUENCES, ("batch", 24, 4)),
+        (lambda x: x[:, :24], SEQUENCES, ("batch", 24, 4)),
+        (lambda x: x[:, :1000], SEQUENCES, ("batch", None, 4)),
+        (lambda x: x[:, -512:], SEQUENCES, ("batch", 512, 4)),
         (lambda x: x.unflatten(1, (-1, 4)), SEQUENCES, ("batch", "seq // 4", 4, 4)),
         (lambda x: x.unflatten(1, (-1, 7)), SEQUENCES, ("batch", "seq // 7", 7, 4)),
         (lambda x: x.unfold(1, 20, 1), SEQUENCES, ("batch", "seq - 19", 4, 20)),
@@ -102,19 +107,56 @@ def test_codes_into_a_recurrent_layer(shape):
     assert nn("module", Reader).shapes_out([shape]) == {"output": (None, "seq - 1", 3)}
 
 
-def test_the_dtype_is_traced_only_from_stated_ones():
-    op = nn("fn", lambda x: x.argmax(1))
-    assert op.shapes_out([tp.Shape((None, 4), torch.float32)])["output"].dtype == torch.int64
-    assert op.shapes_out([(None, 4)])["output"].dtype is None
+@pytest.mark.parametrize(
+    ("function", "given", "expected"),
+    [
+        (lambda x: x.argmax(1), None, torch.int64),
+        (lambda x: x.float(), None, torch.float32),
+        (lambda x: x * 2, None, None),
+        (torch.exp, None, None),
+        (torch.exp, torch.float64, torch.float64),
+    ],
+)
+def test_the_dtype_is_traced_where_it_is_determined(function, given, expected):
+    assert nn("fn", function).shapes_out([tp.Shape((None, 4), given)])["output"].dtype == expected
+
+
+class Positions(torch.nn.Module):
+    def __init__(self, max_len):
+        super().__init__()
+        self.table = torch.nn.Parameter(torch.randn(max_len, 4))
+
+    def forward(self, x):
+        return x + self.table[: x.shape[1]]
+
+
+@pytest.mark.parametrize("max_len", [512, 64, 16, 12, 8, 5])
+def test_a_module_with_a_largest_size(max_len):
+    assert nn("module", Positions, max_len=max_len).shapes_out([SEQUENCES]) == {"output": SEQUENCES}
+
+
+def test_a_traced_view_has_its_layout_checked():
+    swap, view = nn("transpose", dim0=1, dim1=2), nn("fn", lambda x: x.view(-1, 12))
+    with pytest.raises(tp.ShapeError, match="fn: The input is not contiguous"):
+        (swap >> view).shapes_out([(None, 3, 4)])
+    assert (swap >> nn("contiguous") >> view).shapes_out([(None, 3, 4)]) == {"fn.output": (None, 12)}
+
+
+@pytest.mark.parametrize("name", ["meta", "metadata"])
+def test_a_typo_does_not_lead_to_real_tensors(name):
+    devices = set()
+    with pytest.raises(tp.ShapeError, match="AttributeError"):
+        nn("fn", lambda x: devices.add(x.device.type) or getattr(x, name)).shapes_out([(None, 4)])
+    assert devices == {"meta"}
 
 
 @pytest.mark.parametrize(
     ("op", "cause"),
     [
         (nn("module", PerPosition), "needs a size that is unknown"),
-        (nn("fn", lambda x: x.view(-1, 48)[:, :, 0]), "fails on this input: IndexError"),
-        (nn("fn", lambda x: x.view(len(x), 48)), "fails when an unknown size changes"),
-        (nn("fn", lambda x: (x, x)), "must return one tensor.*got a tuple of 2"),
+        (nn("fn", lambda x: x.view(-1, 48)[:, :, 0]), "fails on this input: IndexError.*tried as 12, 48"),
+        (nn("fn", lambda x: x.view(len(x), 48)), "fails when an unknown size changes: it runs at 12"),
+        (nn("fn", lambda x: (x, x)), "must return one tensor.*got a tuple of 2. Pick one"),
         (nn("module", torch.nn.LazyConv1d, out_channels=2, kernel_size=1), "fails when an unknown size changes"),
     ],
 )

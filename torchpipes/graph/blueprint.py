@@ -66,8 +66,9 @@ class Blueprint:
             targets *= len(sources)
         elif len(sources) != len(targets):
             raise GraphError(
-                f"The {len(sources)} outputs {_names(sources)} cannot feed the {len(targets)} inputs "
-                f'{_names(targets)}. Join branches with an op such as nn("merge_sum") or nn("merge_cat").'
+                f"The {_named(sources, 'output')} cannot feed the {_named(targets, 'input')}; ops count from the left. "
+                'Join branches with an op such as nn("merge_sum") or nn("merge_cat"), or with nn("module", ...) '
+                "of a module whose forward takes several tensors."
             )
         links = list(zip(sources, targets, strict=True))
         for source, target in links:
@@ -108,5 +109,7 @@ def _distinct_ids(parts: Sequence[Blueprint]) -> set[str]:
     return largest
 
 
-def _names(ports: Sequence[Port]) -> str:
-    return f"({listing(f'{port.op_id}.{port.channel.name}' for port in ports)})"
+def _named(ports: Sequence[Port], side: str) -> str:
+    """With positions, as repeated ids are not numbered yet."""
+    names = listing(f"{port.op_id}.{port.channel.name} of op {port.position + 1}" for port in ports)
+    return f"{side} {names}" if len(ports) == 1 else f"{len(ports)} {side}s ({names})"

@@ -53,6 +53,8 @@ class Layer:
     shapes_in: Shapes = field(default_factory=lambda: Shapes((), ()))
     task: Task | None = None
     is_traced: bool = False
+    needs_layout: bool = False
+    precision: torch.dtype = torch.float32  # of the floats that come in, and so of the weights
     probes: dict[int, Any] = field(default_factory=dict)  # what the weightless pass found
 
     @property
@@ -88,7 +90,7 @@ class Layer:
             size = f" of {len(result)}" if isinstance(result, tuple | list | Mapping) else ""
             raise self.refusal(
                 f"forward must return one tensor for each of the output channels {names}, got a "
-                f"{type(result).__name__}{size}. Declare several outputs with out_channels= or outname."
+                f"{type(result).__name__}{size}. {self.op and self.op._several_outputs}"
             )
         return dict(zip(names, tensors, strict=True))
 
@@ -111,7 +113,7 @@ class Layer:
         module = self.op._make_module(shapes_in, ParamVals(values | copies), self.task)
         if not isinstance(module, torch.nn.Module):
             raise GraphError(f"_make_module must return a torch.nn.Module, got {module!r}.")
-        return module
+        return module if self.precision == torch.float32 else module.to(self.precision)
 
     def _builds_with_known_sizes(self) -> bool:
         symbols = symbols_in(self.shapes_in)
@@ -121,6 +123,16 @@ class Layer:
         except Exception:
             return False
         return bool(symbols)
+
+
+def precision_of(sources: Iterable[Source]) -> torch.dtype:
+    """The dtype that the floats among these outputs promote to. A rule that states no dtype passes its input's on."""
+    found = None
+    for source in sources:
+        dtype = source.shape.dtype or (None if source.layer.op is None else source.layer.precision)
+        if dtype is not None and dtype.is_floating_point:
+            found = torch.promote_types(found, dtype) if found else dtype
+    return found or torch.float32
 
 
 def upstream(layers: Iterable[Layer], is_done: Callable[[Layer], bool] = lambda layer: False) -> list[Layer]:

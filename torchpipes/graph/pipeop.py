@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torchpipes import params
@@ -10,11 +10,15 @@ from torchpipes.errors import Error, GraphError, ParamError
 from torchpipes.graph.channel import NO_OP, VARARG, Channel, type_fix, type_name
 from torchpipes.graph.ids import valid_id
 from torchpipes.params.schema import format_values, short_repr
+from torchpipes.shapes.shape import Shape, shapes_by_name
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
 
     from torchpipes.data.task import Task
+    from torchpipes.figures import Figure
     from torchpipes.graph.graph import Graph, GraphLike
     from torchpipes.graph.summary import Summary
 
@@ -88,6 +92,13 @@ class PipeOp(params.Configurable, Chainable):
             raise GraphError(f"{self.id} must be trained before it can predict.")
         return self._run("predict", self._predict, inputs)
 
+    def shapes_out(self, shapes_in: Any, task: Task | None = None) -> dict[str, Shape]:
+        """The shape of each output channel, for one shape an input channel, or one for all."""
+        if isinstance(shapes_in, Mapping):
+            shapes_in = shapes_by_name(shapes_in, [channel.name for channel in self.input])
+        by_name = (self >> None).shapes_out(shapes_in, task)
+        return {name.removeprefix(f"{self.id}."): shape for name, shape in by_name.items()}
+
     def to_module(self, shapes_in: Any = None, task: Task | None = None) -> torch.fx.GraphModule:
         """`Graph.to_module` for a graph of this op alone."""
         return (self >> None).to_module(shapes_in, task)
@@ -95,6 +106,12 @@ class PipeOp(params.Configurable, Chainable):
     def summary(self, shapes_in: Any = None, task: Task | None = None) -> Summary:
         """`Graph.summary` for a graph of this op alone."""
         return (self >> None).summary(shapes_in, task)
+
+    def plot(
+        self, shapes_in: Any = None, task: Task | None = None, *, path: str | Path | None = None, unroll: bool = False
+    ) -> Figure:
+        """`Graph.plot` for a graph of this op alone."""
+        return (self >> None).plot(shapes_in, task, path=path, unroll=unroll)
 
     def part_names(self) -> list[str]:
         """What the op holds, such as a loss or a block's ops, for printing."""

@@ -11,8 +11,8 @@ import torch
 from torchpipes.data.task import Task
 from torchpipes.errors import Error, GraphError, ParamError, ShapeError
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors, joined
-from torchpipes.graph.layer import Layer, Source
-from torchpipes.graph.pipeop import PipeOp, name_the_op
+from torchpipes.graph.layer import Layer, Source, precision_of
+from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.tracing import trace_shapes
 from torchpipes.graph.weightless import check_inputs
 from torchpipes.params import ParamVals
@@ -40,7 +40,17 @@ class PipeOpTorch(PipeOp):
     only_moves_data: ClassVar[bool] = False
     needs_layout: ClassVar[bool] = False
 
+    _several_outputs: ClassVar[str] = "Declare several outputs with out_channels= or outname."
+
     input_types = output_types = (ModelDescriptor, Task)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "shapes_out" in vars(cls):
+            raise GraphError(
+                f"{cls.__name__} overrides shapes_out, which no graph calls. "
+                "The shape rule is _shapes_out(self, shapes_in, param_vals, task)."
+            )
 
     def shapes_out(self, shapes_in: Any, task: Task | None = None) -> dict[str, Shape]:
         """The shape of each output channel, for one shape, a list of them, or a dict by channel."""
@@ -89,20 +99,18 @@ class PipeOpTorch(PipeOp):
         shapes_in = Shapes(self.input_names(len(sources)), [source.shape for source in sources])
         no_shapes_yet = dict.fromkeys((channel.name for channel in self.output), Shape(()))
         layer = Layer(self.id, no_shapes_yet, self, self.param_vals, sources, shapes_in, task)
+        layer.needs_layout, layer.precision = self.needs_layout, precision_of(sources)
         try:
             shapes = self._shapes_out(shapes_in, layer.param_vals, task)
             layer.is_traced = shapes is NotImplemented
             declared = _by_channel(trace_shapes(layer) if layer.is_traced else shapes, list(no_shapes_yet))
             layer.shapes_out = {channel: with_batch_of(shapes_in, shape) for channel, shape in declared.items()}
             check_inputs(layer)
-        except (ValueError, IndexError, AssertionError) as error:
+        except Exception as error:
             if hasattr(error, "op_id") or isinstance(error, ParamError):
                 raise
             reason = str(error) if isinstance(error, Error) else f"{type(error).__name__} in the shape rule: {error}"
             raise layer.refusal(reason) from (error.__cause__ if isinstance(error, Error) else error)
-        except Exception as error:
-            name_the_op(error, self.id)
-            raise
         return layer
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 
 from torchpipes.errors import Error, ShapeError
 from torchpipes.graph.layer import Layer
-from torchpipes.graph.weightless import META, dtype_guesses, rehearsal
+from torchpipes.graph.weightless import META, dtype_guesses, is_dtype_determined, rehearsal
 from torchpipes.shapes import Dim, Shape, Size
 from torchpipes.shapes.dim import BatchSymbol, from_expression, substitute
 from torchpipes.shapes.shape import symbols_in
@@ -24,14 +25,19 @@ from torchpipes.training.randomness import CPU
 
 Point = Mapping[Any, int]  # a value for each unknown
 
-_BASES = (12, 48, 240, 672, 960)  # tried in turn, for a module that needs a multiple of something
+# Tried in turn: larger ones for a module that needs a multiple of something or slices far, smaller for a limit.
+_BASES = (12, 48, 240, 672, 960, 4, 2)
+_MAX_COSTLY_BASE = 48
 _MAX_STRIDE = 128
 _FAR = 1200
 _MAX_VALUES = 2**24  # in the inputs of a pass that needs real data
 
 
 def trace_shapes(layer: Layer) -> list[Shape]:
-    """The layer's output shapes, with the relations to its input's unknown sizes."""
+    """The layer's output shapes, with the relations to its input's unknown sizes.
+
+    It also notes on the layer whether the module fails on some memory layouts.
+    """
     with rehearsal(), torch.no_grad():
         try:
             return _Tracer(layer, META).shapes()
@@ -43,7 +49,8 @@ def trace_shapes(layer: Layer) -> list[Shape]:
 
 def _needs_data(error: BaseException | None) -> bool:
     while error is not None:
-        if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+        is_about_a_name = isinstance(error, Error | AttributeError | NameError | KeyError)
+        if isinstance(error, NotImplementedError) or (not is_about_a_name and re.search(r"\b[mM]eta\b", str(error))):
             return True
         error = error.__cause__
     return False
@@ -56,44 +63,88 @@ class _Tracer:
             self._module = layer.build().eval()
         self._symbols = symbols_in(layer.shapes_in)
         self._seen: dict[tuple[int, ...], list[torch.Size] | None] = {}
-        self._base, self._dtypes, self._outputs = self._first_pass()
-        self._data_dependent = self._data_dependent_axes() if device == CPU else set()
+        self._errors: list[Exception] = []
+        self._base: Point = {}
+        self._dtypes: Sequence[torch.dtype] = ()
+        self._outputs: list[torch.Tensor] = []
 
     def shapes(self) -> list[Shape]:
-        # Unknowns that the module needs to be equal cannot move alone, so they move as one.
-        free = [[symbol] for symbol in self._symbols if self._sizes(self._moved([symbol]))]
-        tied = [symbol for symbol in self._symbols if [symbol] not in free]
-        groups = [*free, tied] if tied else free
-        if tied and not self._sizes(self._moved(tied)):
-            raise ShapeError("The module fails when an unknown size changes. State that size, or give a shape rule.")
-        all_stated = all(shape.dtype is not None for shape in self._layer.shapes_in)
-        return [
-            Shape(
-                [self._formula(groups, number, axis) for axis in range(tensor.ndim)],
-                tensor.dtype if all_stated else None,
-            )
-            for number, tensor in enumerate(self._outputs)
-        ]
+        bases = _BASES if any(not isinstance(symbol, BatchSymbol) for symbol in self._symbols) else _BASES[:1]
+        first = next((value for value in bases if self._start_at(value) and self._groups() is not None), None)
+        if first is None:
+            raise self._failure(bases)
+        self._layer.needs_layout |= self._fails_on_some_layout()
+        dtypes = [self._dtype(number) for number in range(len(self._outputs))]
+        axes = [[(number, axis) for axis in range(tensor.ndim)] for number, tensor in enumerate(self._outputs)]
+        sizes: dict[tuple[int, int], Size] = {axis: Dim() for axis in self._data_dependent_axes()}
+        # A slice that is cut short at one base point follows a formula from a larger one.
+        for value in sorted(value for value in bases if value >= first):
+            missing = [axis for axis in itertools.chain(*axes) if axis not in sizes]
+            if not missing or (value > max(first, _MAX_COSTLY_BASE) and self._is_costly()):
+                break
+            if (value == first or self._start_at(value)) and (groups := self._groups()) is not None:
+                sizes |= {axis: size for axis in missing if (size := self._formula(groups, *axis)) is not None}
+        return [Shape(map(sizes.get, own), dtype) for own, dtype in zip(axes, dtypes, strict=True)]
 
-    def _first_pass(self) -> tuple[Point, Sequence[torch.dtype], list[torch.Tensor]]:
-        errors = []
-        for value in _BASES if self._symbols else _BASES[:1]:
-            point = {symbol: _BASES[0] if isinstance(symbol, BatchSymbol) else value for symbol in self._symbols}
-            for dtypes in dtype_guesses(shape.dtype for shape in self._layer.shapes_in):
-                try:
-                    outputs = self._forward(point, dtypes)
-                except Error:
+    def _start_at(self, value: int) -> bool:
+        """Make the point where the unknowns have this value the base, if the module runs there."""
+        point = {symbol: _BASES[0] if isinstance(symbol, BatchSymbol) else value for symbol in self._symbols}
+        for dtypes in dtype_guesses(shape.dtype for shape in self._layer.shapes_in):
+            try:
+                outputs = self._forward(point, dtypes)
+            except Exception as error:
+                if isinstance(error, Error) and not self._outputs:
                     raise
-                except Exception as error:
-                    errors.append(error)
-                else:
-                    return point, dtypes, outputs
-        cause = next(filter(_needs_data, errors), errors[0])
-        raise ShapeError(f"The module fails on this input: {type(cause).__name__}: {cause}") from cause
+                self._errors.append(error)
+            else:
+                self._require_same_ndim([tensor.shape for tensor in outputs])
+                self._base, self._dtypes, self._outputs = point, dtypes, outputs
+                self._seen[tuple(point.values())] = [tensor.shape for tensor in outputs]
+                return True
+        return False
+
+    def _failure(self, bases: Sequence[int]) -> ShapeError:
+        if self._outputs:
+            return ShapeError(
+                f"The module fails when an unknown size changes: it runs at {max(self._base.values())}, but at none "
+                f"of the multiples tried, up to about {_FAR}. State that size, or give a shape rule."
+            )
+        cause = next(filter(_needs_data, self._errors), self._errors[0])
+        tried = f" (Unknown sizes were tried as {', '.join(map(str, bases))}.)" if self._symbols else ""
+        failure = ShapeError(f"The module fails on this input: {type(cause).__name__}: {cause}{tried}")
+        failure.__cause__ = cause
+        return failure
+
+    def _groups(self) -> list[tuple[list[Any], Point]] | None:
+        """The unknowns with a far point for each, or None if one cannot move. Those that must be equal move as one."""
+        free = [([symbol], far) for symbol in self._symbols if (far := self._moved([symbol]))]
+        tied = [symbol for symbol in self._symbols if all([symbol] != group for group, _ in free)]
+        if not tied:
+            return free
+        return [*free, (tied, far)] if (far := self._moved(tied)) else None
+
+    def _dtype(self, number: int) -> torch.dtype | None:
+        def dtype_under(dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
+            with suppress(Exception):
+                return self._forward(self._base, dtypes)[number].dtype
+            return None
+
+        stated, found = [shape.dtype for shape in self._layer.shapes_in], self._outputs[number].dtype
+        return found if is_dtype_determined(stated, found, dtype_under, also=[torch.float64]) else None
+
+    def _fails_on_some_layout(self) -> bool:
+        """Asking this first spares most ops the weightless pass over all layers before them."""
+        try:
+            self._forward(self._base, self._dtypes, _scattered)
+        except Exception:
+            return True
+        return False
 
     def _data_dependent_axes(self) -> set[tuple[int, int]]:
         """The outputs and axes whose size changes with the input's values, as that of `x[x > 0]` does."""
-        axes = set()
+        axes: set[tuple[int, int]] = set()
+        if self._device != CPU:
+            return axes
         for change in (torch.ones_like, torch.zeros_like, lambda tensor: -tensor.abs(), torch.clone):
             with suppress(Exception):  # the module need not take any values
                 pairs = zip(self._outputs, self._forward(self._base, self._dtypes, change), strict=True)
@@ -120,36 +171,45 @@ class _Tracer:
             except Exception:
                 self._seen[key] = None
         sizes = self._seen[key]
-        if sizes is not None and [len(size) for size in sizes] != [tensor.ndim for tensor in self._outputs]:
-            raise ShapeError("The number of the module's output axes changes with an unknown size.")
+        if sizes is not None:
+            self._require_same_ndim(sizes)
         return sizes
 
-    def _moved(self, group: Sequence[Any]) -> Point:
-        """The base point with some unknowns far away, at multiples, which keep any divisibility."""
-        # A recurrent layer takes a step for each position, and real data takes memory.
+    def _require_same_ndim(self, sizes: Sequence[torch.Size]) -> None:
+        if self._outputs and [len(size) for size in sizes] != [tensor.ndim for tensor in self._outputs]:
+            raise ShapeError("The number of the module's output axes changes with an unknown size.")
+
+    def _is_costly(self) -> bool:
+        """A recurrent layer takes a step for each position, and real data takes memory."""
         is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in self._module.modules())
         n_values = sum(math.prod(map(int, shape.substitute(self._base))) for shape in self._layer.shapes_in)
-        is_costly = is_recurrent or (self._device == CPU and n_values * _FAR > _MAX_VALUES)
-        far = {
-            symbol: self._base[symbol] * (2 if is_costly else max(_FAR // self._base[symbol], 2)) for symbol in group
-        }
-        return {**self._base, **far}
+        return is_recurrent or (self._device == CPU and n_values * _FAR > _MAX_VALUES)
 
-    def _formula(self, groups: list[list[Any]], number: int, axis: int) -> Size:
+    def _moved(self, group: Sequence[Any]) -> Point | None:
+        """The base point with some unknowns as far away as the module takes, at multiples, which keep divisibility."""
+        factor = 2 if self._is_costly() else max(_FAR // self._base[group[0]], 2)
+        while True:
+            far = {**self._base, **{symbol: self._base[symbol] * factor for symbol in group}}
+            if self._sizes(far):
+                return far
+            if factor == 2:
+                return None
+            factor = max(factor // 2, 2)
+
+    def _formula(self, groups: list[tuple[list[Any], Point]], number: int, axis: int) -> Size | None:
         def size_at(point: Point) -> int | None:
             sizes = self._sizes(point)
             return None if sizes is None else sizes[number][axis]
 
-        if (number, axis) in self._data_dependent:
-            return Dim()
         start = self._outputs[number].shape[axis]
-        stairs = [self._staircase(group, size_at) for group in groups if size_at(self._moved(group)) != start]
+        stairs = [self._staircase(group, size_at) for group, far in groups if size_at(far) != start]
         if None in stairs:
-            return Dim()
+            return None
         formula = _multilinear([stair for stair in stairs if stair], lambda moves: size_at({**self._base, **moves}))
         tried = (dict(zip(self._symbols, key, strict=True)) for key, sizes in self._seen.items() if sizes)
-        holds = formula is not None and all(substitute(formula, point) == size_at(point) for point in list(tried))
-        return formula if holds and formula is not None else Dim()
+        beyond = [point for point in tried if all(point[symbol] >= self._base[symbol] for symbol in point)]
+        holds = formula is not None and all(substitute(formula, point) == size_at(point) for point in beyond)
+        return formula if holds else None
 
     def _staircase(self, group: list[Any], size_at: Any) -> tuple[Size, Point] | None:
         """How often the size has risen since the base point, and where it first does."""
@@ -178,6 +238,13 @@ def _multilinear(stairs: list[tuple[Size, Point]], size_at: Any) -> Size | None:
             term = term * (count if is_up else 1 - count)
         formula = formula + term
     return formula
+
+
+def _scattered(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same shape, with its axes reversed and with gaps in memory."""
+    strides = [2 * math.prod(tensor.shape[:axis]) for axis in range(tensor.ndim)]
+    scattered = tensor.new_empty_strided(tensor.shape, strides)
+    return scattered if tensor.is_meta else scattered.copy_(tensor)
 
 
 def example_tensor(sizes: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

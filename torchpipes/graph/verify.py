@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,8 +47,9 @@ def checked_forward(
 def checked_call(
     layer: Layer, module: torch.nn.Module, arguments: Sequence[torch.Tensor], needed: Collection[torch.Tensor]
 ) -> Any:
-    """The module's result. Raises if it fails, or changes a tensor that is still needed."""
+    """The module's result. Raises if it fails, changes a tensor that is still needed, or uses another's weight."""
     versions = list(map(change_count, needed))
+    given_by = _makers(arguments)
     try:
         result = layer.call(module, arguments)
     except Error as error:
@@ -56,13 +57,49 @@ def checked_call(
         raise
     except Exception as error:
         given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in arguments)
-        raise TrainingError(f"{layer.id} fails on {given}: {type(error).__name__}: {error}") from error
+        hint = "" if layer.precision == torch.float32 else '. Training is in float32: put nn("cast") before this op.'
+        raise TrainingError(f"{layer.id} fails on {given}: {type(error).__name__}: {error}{hint}") from error
     if versions != list(map(change_count, needed)):
         raise GraphError(
             f"{layer.id} changes its input in place, which corrupts the data, another path or the gradients. "
             "Write x = x + y for x += y, and leave out inplace=True and methods that end in an underscore."
         )
+    # A tensor that the layer makes anew in each pass is not a weight.
+    if strays := _trainable_leaves(result, given_by) - {*module.parameters(), *map(base_of, arguments)}:
+        given_by |= _makers(arguments)
+        if strays & _trainable_leaves(layer.call(module, arguments), given_by):
+            raise GraphError(
+                f"{layer.id} uses a trainable tensor that the network does not own, so it would never be trained. "
+                'Make it a Parameter or a submodule of a module in nn("module", ...), or freeze it with '
+                "requires_grad_(False)."
+            )
     return result
+
+
+def _makers(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    return {one.grad_fn for tensor in tensors for one in (tensor, base_of(tensor))}
+
+
+def _trainable_leaves(result: Any, known_steps: set[Any]) -> set[torch.Tensor]:
+    """The tensors that a backward pass from `result` reaches without going through the known steps."""
+    tensors = [tensor for tensor in _tensors_in(result) if tensor.requires_grad]
+    leaves = {tensor for tensor in tensors if tensor.is_leaf}
+    seen, pending = set(known_steps), [tensor.grad_fn for tensor in tensors]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
+            if hasattr(step, "variable"):
+                leaves.add(step.variable)
+    return leaves
+
+
+def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from _tensors_in(item)
 
 
 def _check_declaration(layer: Layer, channel: str, tensor: torch.Tensor, sizes: dict[Any, int]) -> None:

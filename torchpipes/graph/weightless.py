@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -52,6 +52,18 @@ def dtype_guesses(dtypes: Iterable[torch.dtype | None]) -> Iterator[tuple[torch.
     return itertools.islice(itertools.product(*choices), _MAX_GUESSES)
 
 
+def is_dtype_determined(
+    stated: Sequence[torch.dtype | None],
+    found: torch.dtype,
+    dtype_under: Callable[[tuple[torch.dtype, ...]], torch.dtype | None],
+    also: Sequence[torch.dtype] = (),
+) -> bool:
+    """Whether an output has one dtype under every guess that the module takes. `dtype_under` is None for the rest."""
+    uniform = [tuple(dtype or guess for dtype in stated) for guess in (torch.int64, *also, torch.bool)]
+    guesses = dict.fromkeys([*uniform, *dtype_guesses(stated)])
+    return None not in stated or all(dtype_under(guess) in (found, None) for guess in guesses)
+
+
 def stand_in_for(shapes: Sequence[Shape]) -> int:
     """A value for the unknowns under which no unknown size shrinks to 1, where layouts are ambiguous."""
     dims = Shape(size for shape in shapes for size in shape if isinstance(size, Dim))
@@ -93,7 +105,7 @@ def check_inputs(layer: Layer) -> None:
                 f'({wanted}), got {probe.tensor.dtype}. Category codes come from po("torch_ingress_categ") and go '
                 f'into an embedding or a tokenizer; nn("cast", dtype={wanted}) converts.'
             )
-    if layer.op.needs_layout:
+    if layer.needs_layout:
         _check_layout(layer)
 
 
@@ -125,7 +137,7 @@ def _probe(layer: Layer, stand_in: int) -> dict[str, Probe]:
     for channel, shape in layer.shapes_out.items():
         tensor = outputs.get(channel)
         if tensor is not None and module is not None and list(tensor.shape) == declared[channel]:
-            probes[channel] = _judged(layer, module, inputs, tensor)
+            probes[channel] = _judged(layer, module, inputs, channel, tensor)
         else:  # an input of the network, or a layer that needs real data or other sizes
             fresh = torch.empty([max(size, 0) for size in declared[channel]], dtype=shape.dtype or torch.float32)
             probes[channel] = Probe(fresh, shape.dtype is not None and layer.op is None, layer.op is None)
@@ -153,12 +165,18 @@ def _attempt(layer: Layer, module: torch.nn.Module, tensors: list[torch.Tensor])
         return {}
 
 
-def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], tensor: torch.Tensor) -> Probe:
+def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], channel: str, tensor: torch.Tensor) -> Probe:
+    def dtype_under(dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
+        outputs = _attempt(layer, module, [probe.tensor.to(dtype) for probe, dtype in zip(inputs, dtypes, strict=True)])
+        return outputs[channel].dtype if outputs else None
+
     assert layer.op is not None
     is_view = any(tensor.untyped_storage() is probe.tensor.untyped_storage() for probe in inputs)
     has_weights = any(True for _ in module.parameters())
     stated = any(shape.dtype == tensor.dtype for shape in layer.shapes_out.values())
-    knows_dtype = all(probe.knows_dtype for probe in inputs) or (has_weights and tensor.is_floating_point()) or stated
+    given = [probe.tensor.dtype if probe.knows_dtype else None for probe in inputs]
+    knows_dtype = stated or (has_weights and tensor.is_floating_point())
+    knows_dtype = knows_dtype or is_dtype_determined(given, tensor.dtype, dtype_under)
     # Weightless tensors misreport the strides that a computation on a non-contiguous input gives.
     is_foreseeable = is_view or layer.op.only_moves_data or all(_is_row_major(probe.tensor) for probe in inputs)
     knows_layout = is_foreseeable and all(probe.knows_layout for probe in inputs)

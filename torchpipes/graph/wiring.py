@@ -66,7 +66,12 @@ class Wiring:
         for op in ops:
             if op.id_is_explicit and op.id in taken:
                 self._numbering = Numbering()
-                raise duplicate_id(op.id)
+                if taken[op.id].id_is_explicit:
+                    raise duplicate_id(op.id)
+                raise GraphError(
+                    f"You chose the id {op.id!r}, which an earlier op has by default. Choose another, "
+                    "or give the earlier op an id."
+                )
             ids[op.id if op.id_is_explicit else self._numbering.free_name(op.id, taken)] = op
         for id, op in ids.items():
             self.ops[id] = op.clone()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+import numpy as np
 from pydantic.fields import FieldInfo
 
 from torchpipes.errors import ParamError, suggestion
@@ -136,6 +139,8 @@ class ParamSet:
         if name in self._frozen:
             raise ParamError(f"{self._owner}: {name} is a constructor argument, and cannot change later.")
         hint = suggestion(_dotted(name), [*slots, *self._frozen])
+        if _dotted(name).rpartition(".")[2] in ("in_features", "in_channels"):
+            hint = "Input sizes are inferred from the shapes, so leave it out."
         raise ParamError(f"{self._owner}: there is no parameter {name!r}. {hint}")
 
 
@@ -176,9 +181,14 @@ def _dotted(name: object) -> str:
 
 
 def _detached(value: Any) -> Any:
-    """A copy of plain containers, so that editing the user's list does not edit the parameter."""
+    """A copy of plain containers, arrays and modules, so that editing the user's list does not edit the parameter."""
     if type(value) in (list, tuple, set):
         return type(value)(map(_detached, value))
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}
+    torch = sys.modules.get("torch")  # if it is not loaded, no value is one of its
+    if torch and isinstance(value, torch.Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor | torch.nn.Module)):
+        return copy.deepcopy(value)
     return value

@@ -17,8 +17,6 @@ from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.wiring import End
 from torchpipes.params.signature import named_arguments
 from torchpipes.registry.lookups import mlr_pipeops
-from torchpipes.shapes import Shape
-from torchpipes.shapes.shape import shapes_by_name
 
 _MAX_OPS = 1_000_000
 _MAX_DEPTH = 32
@@ -44,12 +42,6 @@ class Block(PipeOp):
         trafo: Callable[..., Mapping[str, Any]] | None = pydantic.Field(
             None, description="`trafo(i, param_vals, param_set)` returns the inner values for copy `i`, from 0."
         )
-
-    def shapes_out(self, shapes_in: Any, task: Task | None = None) -> dict[str, Shape]:
-        """The shape of each output channel, for one shape an input channel, or one for all."""
-        shapes = shapes_by_name(shapes_in, [channel.name for channel in self.input])
-        by_name = as_graph(self).shapes_out(shapes, task)
-        return {name.removeprefix(f"{self.id}."): shape for name, shape in by_name.items()}
 
     def part_names(self) -> list[str]:
         return [f"[{', '.join(self._inner.ids(sorted=True))}]"]

@@ -27,8 +27,9 @@ class Registry(Generic[T]):
     come before built-in ones, and those before a plug-in's.
     """
 
-    def __init__(self, name: str, provider: str) -> None:
+    def __init__(self, name: str, provider: str, kind: str = "object") -> None:
         self.name = name
+        self._kind = kind  # the name of the class of what it makes
         self._provider = provider  # the module whose import declares the built-in keys
         self._declared: dict[str, Callable[..., T]] = {}
         self._added: dict[str, Callable[..., T]] = {}
@@ -42,6 +43,8 @@ class Registry(Generic[T]):
             raise RegistryError(f"A key must be a non-empty string, got {key!r}.")
         if key in self._builtins and not overwrite:
             raise RegistryError(f"{key!r} is built in. Choose another key, or pass overwrite=True.")
+        if self._kind == "PipeOp" and hasattr(factory, "forward"):
+            raise RegistryError(f"A torch module is not an op. Register pipeop_torch({key!r}, ModuleClass).")
         self._added[key] = _as_factory(factory)
 
     def remove(self, key: str) -> None:
@@ -57,6 +60,10 @@ class Registry(Generic[T]):
     def get(self, key: str, /, *args: Any, **kwargs: Any) -> T:
         """A fresh object for `key`, made with the given arguments."""
         return self[key](*args, **kwargs)
+
+    def could_make(self, value: object) -> bool:
+        """Whether a value is of the kind that this registry makes."""
+        return any(base.__name__ == self._kind for base in type(value).__mro__)
 
     def keys(self) -> list[str]:
         """All keys, sorted."""

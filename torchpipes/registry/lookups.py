@@ -23,15 +23,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", bound="Configurable")
 
-mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog")
-mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs")
-mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.presets")
-mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples")
-mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures")
-mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits")
-mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses")
-mlr3torch_optimizers: Registry[TorchOptimizer] = Registry("optimizers", "torchpipes.training.optimizers")
-mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks")
+mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
+mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.presets", "Learner")
+mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
+mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
+mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
+mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses", "TorchLoss")
+mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
+    "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
+)
+mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
 
 
 def po(key: str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:
@@ -94,7 +96,7 @@ def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
 
 def _fetch(registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = "") -> T:
     if not isinstance(key, str):
-        if args or isinstance(key, type) or not hasattr(key, "clone"):
+        if args or not registry.could_make(key):
             raise RegistryError(f"Expected a key of the {registry.name}, or one to copy, got {key!r}.")
         return key.clone(**kwargs)
     takes_suffix = registry not in (mlr_measures, mlr_resamplings)  # "cv_5" would look like five folds

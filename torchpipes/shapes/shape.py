@@ -26,7 +26,7 @@ class Shape(tuple[Size, ...]):
 
     def __new__(cls, sizes: Iterable[int | str | Dim | None], dtype: torch.dtype | None = None) -> Self:
         if isinstance(sizes, str | Mapping) or not isinstance(sizes, Iterable):
-            raise ShapeError(f"A shape is a tuple of sizes such as (None, 4), got {sizes!r}.")
+            raise ShapeError(f"A shape is a tuple of sizes such as (None, 4), got {_shown(sizes)}.")
         shape = super().__new__(cls, map(_size, sizes))
         if dtype is not None and not hasattr(dtype, "is_floating_point"):
             raise ShapeError(f"A dtype must be one of torch's, such as torch.int64, got {dtype!r}.")
@@ -73,8 +73,14 @@ def _size(size: object) -> Size:
         size = parse_size(size)
         return _size(size)
     if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 0:
-        raise ShapeError(f"A size is a whole number from 0, None (unknown) or a name, got {size!r}.")
+        raise ShapeError(f"A size is a whole number from 0, None (unknown) or a name, got {_shown(size)}.")
     return int(size)
+
+
+def _shown(value: Any) -> str:
+    if getattr(value, "ndim", 0):
+        return f"a {type(value).__name__} of the shape {tuple(value.shape)}. Pass shapes, not data"
+    return repr(value)
 
 
 class Shapes(Sequence[Shape]):
@@ -142,7 +148,7 @@ def shapes_by_name(shapes: Any, names: Sequence[str]) -> list[Any]:
     if is_single_shape(shapes):
         return [shapes]
     if not isinstance(shapes, Sequence) or isinstance(shapes, str) or not shapes:
-        raise ShapeError(f"Expected a list of shapes such as [(None, 4)], got {shapes!r}.")
+        raise ShapeError(f"Expected a list of shapes such as [(None, 4)], got {_shown(shapes)}.")
     return list(shapes)
 
 

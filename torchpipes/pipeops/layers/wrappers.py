@@ -53,11 +53,21 @@ class FunctionLayer(_Wrapper):
     """A function of one tensor: `nn("fn", torch.exp)`. Its further arguments are the parameters."""
 
     default_id = "nn_fn"
+    _several_outputs = 'Pick one, as in x.max(1).values, or use nn("module", ModuleClass, n_outputs=...).'
 
     class Config(params.Params):
         fn: Callable[..., Any]
         param_set: type[params.Params] | None = Field(None, description="In place of the inferred parameters.")
         shapes_out: Callable[..., Any] | None = Field(None, description="A shape rule. By default, tracing.")
+
+    @property
+    def param_vals(self) -> ParamVals:
+        try:
+            return super().param_vals
+        except ParamError as error:
+            raise ParamError(
+                f'{error} Only the first argument is an input; for several, use nn("module", ModuleClass).'
+            ) from None
 
     def _schema(self) -> type[params.Params]:
         function, declared = self.config.fn, self.config.param_set
@@ -106,6 +116,7 @@ class ModuleLayer(_Wrapper):
     """
 
     default_id = "nn_module"
+    _several_outputs = "Declare several outputs with n_outputs=."
 
     class Config(params.Params):
         module: Annotated[Callable[..., Any], pydantic.AfterValidator(copy.deepcopy)]
