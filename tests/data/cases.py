@@ -31,9 +31,7 @@ def two_inputs():
 
 
 def graph_learner(task_type, **values):
-    preprocessing = (
-        po("datefeatures") >> po("imputemedian") >> po("scale", zero_constants=True) >> po("collapsefactors")
-    )
+    preprocessing = po("datefeatures") >> po("imputemedian") >> po("scale") >> po("collapsefactors")
     return tp.as_learner(preprocessing >> two_inputs() >> po(f"torch_model_{task_type}"), **values)
 
 

@@ -32,9 +32,9 @@ BY_HAND = [
     (po("scale", center=False), [1, 3, 5], [7], {"x": [3.5]}),
     (po("scale", scale=False), [1, 3, 5], [7], {"x": [4]}),
     (po("scale", robust=True), [1, 2, 3, 4, 100], [5], {"x": [2 / 1.4826]}),
-    (po("scale"), [0.1] * 3, [2.1], {"x": [2]}),
-    (po("scale", zero_constants=True), [0.1] * 3, [2.1, NAN], {"x": [0, None]}),
-    (po("scale"), [0.1 + 0.2, 0.3], [2.3], {"x": [2]}),
+    (po("scale", zero_constants=False), [0.1] * 3, [2.1], {"x": [2]}),
+    (po("scale"), [0.1] * 3, [2.1, NAN], {"x": [0, None]}),
+    (po("scale"), [0.1 + 0.2, 0.3], [2.3], {"x": [0]}),
     (po("scale"), [1e200, 3e200, 5e200], [7e200], {"x": [2]}),
     (po("scale"), np.array([-120, 0, 120], np.int8), np.array([-120], np.int8), {"x": [-1]}),
     (po("scalequantile", distribution="uniform"), [1, 2, 4, 1000], [0, 3, 1e9, NAN], {"x": [1 / 8, 0.5, 7 / 8, None]}),
@@ -71,7 +71,7 @@ BY_HAND = [
         (po("datefeatures", parts=[part], cyclic=False), [MONDAY], [MONDAY, None], {f"x.{part}": [value, None]})
         for part, value in (CALENDAR | CLOCK).items()
     ),
-    (po("datefeatures", parts=["hour"]), [MONDAY], [MONDAY], {"x.hour_sin": [-1], "x.hour_cos": [0]}),
+    (po("datefeatures", parts=["hour"], extrapolate=True), [MONDAY], [MONDAY], {"x.hour_sin": [-1], "x.hour_cos": [0]}),
     (po("sklearn", preprocessing.MinMaxScaler()), [2, 6], [3], {"x": [0.25]}),
     (po("sklearn", preprocessing.StandardScaler(), with_mean=False), [2, 6], [3], {"x": [1.5]}),
     (po("sklearn", preprocessing.OneHotEncoder()), ["a", "b"], [" b"], {"x_a": [0], "x_b": [1]}),
@@ -96,7 +96,7 @@ def test_date_parts_agree_with_pandas_also_before_1970():
 
 def test_rounding_noise_in_a_wave_is_not_scaled_up():
     dates = pd.to_datetime(["2024-01-01 00:00", "2024-01-01 12:00"])
-    graph = po("datefeatures", parts=["hour"]) >> po("scale")
+    graph = po("datefeatures", parts=["hour"], extrapolate=True) >> po("scale", zero_constants=False)
     assert applied(graph, dates, [MONDAY])["x.hour_sin"] == [-1]
 
 

@@ -21,7 +21,7 @@ DAY = pd.Timestamp("2024-03-01 12:30")
         ([1, 2], "integer", [1, 2]),
         (pd.array([1, None], "Int64"), "integer", [1, None]),
         ([Decimal("1.5"), None], "numeric", [1.5, None]),
-        ([None, None], "numeric", [None, None]),
+        ([None, None], "factor", [None, None]),
         (pd.to_timedelta(["1min", None]), "numeric", [60, None]),
         ([True, None], "logical", [True, None]),
         (["TRUE", " false"], "logical", [True, False]),

@@ -28,13 +28,13 @@ def test_partition_keeps_the_shares_of_the_classes():
     task = classes(100, 60, 20)
     split = tp.partition(task, [0.5, 0.3], seed=1)
     assert [counts(task, part) for part in split] == [[50, 30, 10], [30, 18, 6], [20, 12, 4]]
-    assert sorted(np.concatenate(split)) == list(range(180))
+    assert sorted(np.concatenate([*split])) == list(range(180))
 
 
 @pytest.mark.parametrize(("n_rows", "ratio", "n_train"), [(150, 0.67, 100), (10, 0.01, 1), (10, 0.99, 9), (2, 0.5, 1)])
 def test_partition_rounds_and_leaves_no_part_empty(n_rows, ratio, n_train):
     split = tp.partition(tp.as_task_regr({"y": range(n_rows)}, "y"), ratio, seed=1)
-    assert [len(part) for part in split] == [n_train, n_rows - n_train, 0]
+    assert [len(part) for part in split] == [n_train, n_rows - n_train]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,7 +58,7 @@ def test_a_seed_fixes_the_splits_and_spares_the_global_state(key):
 @pytest.mark.parametrize("key", RESAMPLINGS)
 def test_splits_are_stratified_and_use_the_ids_of_a_filtered_task(key):
     task = classes(40, 15).filter(range(10, 55))
-    for train, test, _ in tp.rsmp(key, **RESAMPLINGS[key][0]).split(task, seed=1):
+    for train, test in tp.rsmp(key, **RESAMPLINGS[key][0]).split(task, seed=1):
         assert counts(task, train) == ([30, 15] if key == "bootstrap" else [20, 10])
         assert sorted([*set(train), *test]) == list(range(10, 55))
 
@@ -67,10 +67,10 @@ def test_splits_are_stratified_and_use_the_ids_of_a_filtered_task(key):
 def test_groups_and_copies_of_a_row_stay_together(key):
     resampling = tp.rsmp(key, **RESAMPLINGS[key][0])
     grouped = classes(40, 20, groups=np.arange(60) // 4)
-    for train, test, _ in resampling.split(grouped, seed=1):
+    for train, test in resampling.split(grouped, seed=1):
         assert len(test)
         assert not set(train // 4) & set(test // 4)
-    for train, test, _ in resampling.split(classes(9, 9).filter([*range(18)] * 2), seed=1):
+    for train, test in resampling.split(classes(9, 9).filter([*range(18)] * 2), seed=1):
         assert len(test)
         assert not set(train) & set(test)
 

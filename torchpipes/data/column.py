@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -27,7 +27,8 @@ class Column:
 
     Numbers are NaN where missing, dates are seconds since 1970 on the clock of `timezone`, and
     categories are positions in `levels`, or -1 where missing. The levels of a `category` column
-    are `declared`: their spaces count, and a blank one is a level.
+    are `declared`: their spaces count, and a blank one is a level. Durations are seconds. A schema
+    has `label_types` in place of levels.
     """
 
     kind: Kind
@@ -37,6 +38,8 @@ class Column:
     rows: Array | None = None
     steps: tuple[Callable[[Array], Array], ...] = ()
     declared: bool = False
+    is_duration: bool = False
+    label_types: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.data if self.rows is None else self.rows)
@@ -74,6 +77,18 @@ class Column:
     def recode(self, codebook: Codebook, levels: Sequence[Hashable]) -> Column:
         """The column with the codes of `codebook`, which stand for `levels`."""
         return self.map(codebook.translation(self.levels).take, self.kind, levels)
+
+    def schema(self) -> Column:
+        """The column without rows and levels."""
+        types = self.label_types.union(*map(types_of, self.levels))
+        return replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types)
+
+    def own_data(self) -> Array:
+        """The data of the chosen rows. One gap from the others follows, since gaps decide `missind`'s width."""
+        if self.rows is None:
+            return self.data
+        gaps = ~np.isfinite(self.data) if self.data.dtype.kind == "f" else self.data == MISSING
+        return np.concatenate([self.data[self.rows], self.data[gaps][:1]])
 
     def to_series(self) -> pd.Series[Any]:
         """The values as users know them."""
@@ -119,6 +134,13 @@ class Codebook:
         for level, code in self.codes.items():
             found[spelling(level)] = self.unknown if spelling(level) in found else code
         return found
+
+
+def types_of(label: Hashable) -> tuple[str, ...]:
+    """The types of value that can match a label."""
+    if isinstance(label, str):
+        return ("text",) if isinstance(spelling(label), str) else ("text", "numbers")
+    return ("numbers",) if pd.api.types.is_number(label) or pd.api.types.is_bool(label) else ("objects",)
 
 
 def spelling(label: Hashable) -> Hashable:

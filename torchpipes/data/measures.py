@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
+import pandas as pd
 import pydantic
+import torch
 
 from torchpipes import params
 from torchpipes.data.column import ALL
@@ -43,6 +47,10 @@ class Measure(params.Configurable):
         if self.task_types is not None and task.task_type not in self.task_types:
             raise ParamError(f"{self.id} measures {listing(self.task_types)} tasks, not {task.task_type!r} ones.")
 
+    def is_undefined_on(self, task: Task) -> bool:
+        """Whether these rows are known to give NaN, whatever is predicted."""
+        return False
+
     def _score(self, prediction: Prediction) -> float:
         raise NotImplementedError(f"{type(self).__name__} must define _score.")
 
@@ -56,7 +64,13 @@ class MetricMeasure(Measure):
         minimize: bool | None = None
 
     def __init__(self, metric: Callable[..., Any], **kwargs: Any) -> None:
+        if hasattr(metric, "_score_func"):
+            raise ParamError(
+                "A scikit-learn scorer takes an estimator. Pass the metric itself, with its options bound as in "
+                'functools.partial(f1_score, average="macro").'
+            )
         self._function = metric.func if isinstance(metric, functools.partial) else metric
+        self._module = str(getattr(self._function, "__module__", ""))
         super().__init__(metric, **kwargs)
         # scikit-learn's names say what a metric takes and which way is better.
         takes_prob = {"y_score", "y_proba", "y_prob", "prob"} & set(named_arguments(metric))
@@ -65,12 +79,34 @@ class MetricMeasure(Measure):
         guess = by_name.get(self._default_id().rpartition("_")[2])
         self.minimize = guess if self.config.minimize is None else self.config.minimize
 
+    def check_task(self, task: Task) -> None:
+        if not self._module.startswith("sklearn.") or task.task_type not in ("classif", "multilabel"):
+            return
+        for_two_classes = [("average", "binary", "macro")]
+        if task.task_type == "classif":
+            for_two_classes.append(("multi_class", "raise", "ovr"))
+        options = inspect.signature(self.config.metric).parameters
+        for name, default, fix in for_two_classes:
+            if task.output_dim > 1 and name in options and options[name].default == default:
+                raise ParamError(
+                    f"{self.id} is for two classes unless it is told how to average. "
+                    f'Pass functools.partial({self._default_id()}, {name}="{fix}").'
+                )
+
+    def is_undefined_on(self, task: Task) -> bool:
+        return self._module.startswith("sklearn.") and _gives_nan(self, task)
+
     def _default_id(self) -> str:
         return str(getattr(self._function, "__name__", "metric")).strip("<>")
 
     def _score(self, prediction: Prediction) -> float:
         metric = self.config.metric
-        if str(getattr(self._function, "__module__", "")).startswith("sklearn."):
+        if self._module == "sklearn.metrics._regression" and prediction.task.task_type == "classif":
+            truth, response = (np.asarray(labels) for labels in (prediction.truth, prediction.response))
+            if not all(map(pd.api.types.is_number, set(response))):
+                raise ParamError(f"{self.id} takes numbers, but the classes are labels such as {str(response[0])!r}.")
+            return float(metric(truth.astype(float), response.astype(float), **_weights(metric, prediction)))
+        if self._module.startswith("sklearn."):
             return _apply_sklearn(metric, prediction, self.predict_type)
         return float(metric(prediction.truth, getattr(prediction, self.predict_type), **_weights(metric, prediction)))
 
@@ -91,6 +127,18 @@ def as_measures(measures: Any) -> list[Measure]:
     if len(set(ids)) < len(ids):
         raise ParamError(f"Measures need distinct ids, got {listing(ids)}. Pass id= to msr().")
     return listed
+
+
+def _gives_nan(measure: Measure, task: Task) -> bool:
+    """Whether an arbitrary prediction scores NaN."""
+    if task.task_type not in ("classif", "multilabel", "regr"):
+        return False
+    output = torch.linspace(0.1, 0.9, task.nrow * task.output_dim, device="cpu").reshape(task.nrow, -1)
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            return bool(np.isnan(measure.score(task.prediction(output))))
+        except ValueError:  # a real prediction may suit the metric better, or else shows the fault
+            return False
 
 
 def _weights(metric: Callable[..., Any], prediction: Prediction) -> dict[str, Any]:
@@ -155,6 +203,9 @@ class _Builtin(Measure):
         if "default_id" in vars(cls):
             cls.task_types = (cls.default_id.partition(".")[0],)
             mlr_measures.builtin(cls)
+
+    def is_undefined_on(self, task: Task) -> bool:
+        return _gives_nan(self, task)
 
     def _score(self, prediction: Any) -> float:
         import sklearn.metrics

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column
+from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column, types_of
 from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refuse_variant_spellings
 from torchpipes.errors import DataError
 
 _BOOLEANS = Codebook({False: 0, True: 1}, unknown=-2)
 _FEW_ROWS = 256
 _MAX_SPELL_CHECKED = 100  # among more levels, such as names, near-equal ones are expected
-_NUMBER_TYPES = frozenset({"floating", "integer", "mixed-integer-float", "decimal", "empty"})
+_NUMBER_TYPES = frozenset({"floating", "integer", "mixed-integer-float", "decimal"})
 _DATE_TYPES = frozenset({"datetime", "datetime64", "date"})
 
 
@@ -28,6 +28,8 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
             "ordered" if values.ordered else "factor", values.codes, values.categories.tolist(), declared=True
         )
     content = _content(series)
+    if content == "empty":  # not a float column, so its later values may well be text
+        return _labels(name, series)
     if content in _NUMBER_TYPES:
         return Column("integer" if content == "integer" else "numeric", _numbers(series))
     if content == "boolean":
@@ -35,7 +37,7 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
     if content in _DATE_TYPES:
         return _dates(name, series)
     if content.startswith("timedelta"):
-        return Column("numeric", _numbers(pd.to_timedelta(series).dt.total_seconds()))
+        return Column("numeric", _seconds(series), is_duration=True)
     if content not in ("string", "mixed", "mixed-integer", "categorical"):
         raise _unsupported(name, content)
     column = _labels(name, series)
@@ -67,6 +69,8 @@ def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dic
 
 def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:
     """A column of the kind that it had in training. Levels are matched later, by the ops that use them."""
+    if trained.is_duration and _content(series).startswith("timedelta"):
+        return Column(trained.kind, _seconds(series))
     if trained.kind in NUMBERS:
         return Column(trained.kind, read_numbers(name, series))
     if trained.kind == "logical":
@@ -79,7 +83,18 @@ def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Colu
             )
         return _dates(name, series, trained)
     column = Column(trained.kind, *_factorize(name, series), declared=trained.declared)
-    return column if trained.declared else _relabelled(column, lambda label: label)
+    return matchable(name, column if trained.declared else _relabelled(column, lambda label: label), trained)
+
+
+def matchable(name: str, column: Column, trained: Column) -> Column:
+    """The column, unless the type of its values alone makes all of them new levels."""
+    types = trained.label_types
+    if types and column.levels and all(types.isdisjoint(types_of(level)) for level in column.levels):
+        raise DataError(
+            f"The column {name!r} has values such as {column.levels[0]!r}, which cannot match its labels in "
+            f"training: those were {' and '.join(sorted(types))}. Map the values to those labels."
+        )
+    return column
 
 
 def read_numbers(name: str, series: pd.Series[Any]) -> Array:
@@ -108,6 +123,10 @@ def _numbers(series: pd.Series[Any]) -> Array:
         return np.asarray(series.values)
     fits_float32 = series.dtype.kind in "iuf" and getattr(series.dtype, "itemsize", 8) <= 2
     return series.to_numpy(dtype=np.float32 if fits_float32 else np.float64, na_value=np.nan)
+
+
+def _seconds(series: pd.Series[Any]) -> Array:
+    return _numbers(pd.to_timedelta(series).dt.total_seconds())
 
 
 def _logical(name: str, series: pd.Series[Any]) -> Column:

@@ -11,6 +11,7 @@ from torchpipes.data.frames import UNNAMED, as_frame, require_columns
 from torchpipes.data.reading import read_numbers
 from torchpipes.errors import DataError, listing
 
+_FIRST_ROWS = 16  # these tell most columns apart
 _SAVED_INDEX = f"{UNNAMED}0"  # what pandas.read_csv calls the index that to_csv wrote
 
 
@@ -26,7 +27,7 @@ def as_names(names: Iterable[Hashable] | str) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
-def with_target(frame: pd.DataFrame, target: Any) -> tuple[pd.DataFrame, list[str]]:
+def with_target(frame: pd.DataFrame, target: Any, has_index: bool) -> tuple[pd.DataFrame, list[str]]:
     """The frame and the names of its target columns, which are added if `target` holds values."""
     if pd.api.types.is_scalar(target):
         return frame, [str(target)]
@@ -41,8 +42,14 @@ def with_target(frame: pd.DataFrame, target: Any) -> tuple[pd.DataFrame, list[st
         values = pd.DataFrame(target if is_pandas else np.atleast_1d(np.asarray(target)))
     if len(values) != len(frame):
         raise DataError(f"The target must name columns, or have {len(frame)} values; it has {len(values)}.")
-    if is_pandas and not values.index.equals(frame.index) and set(values.index) == set(frame.index):
-        raise DataError("The target's index has the rows in another order than the data's. Align them first.")
+    if is_pandas and not values.index.equals(frame.index):
+        if set(values.index) == set(frame.index):
+            raise DataError("The target's index has the rows in another order than the data's. Align them first.")
+        if has_index and not values.index.equals(pd.RangeIndex(len(values))):
+            raise DataError(
+                "The target's index has other rows than the data's. Align them, or pass target.to_numpy() "
+                "to pair them by position."
+            )
     own_name = getattr(target, "name", None) or "target"
     names = [name if isinstance(name, str) else f"{own_name}{name or ''}" for name in values.columns]
     columns = {name: values.iloc[:, position].array.copy() for position, name in enumerate(names)}
@@ -66,6 +73,35 @@ def feature_names(frame: pd.DataFrame, features: Iterable[Hashable] | None, othe
             "Read the file with index_col=0, drop the column, or name it in features=."
         )
     return names
+
+
+def refuse_copies_of_target(frame: pd.DataFrame, features: list[str], targets: list[str]) -> None:
+    """Raise if a target that was given as values is still among the features."""
+    for target in targets:
+        wanted = frame[target].to_numpy()
+        for name in features:
+            if _holds(frame[name].iloc[:_FIRST_ROWS], wanted[:_FIRST_ROWS]) and _holds(frame[name], wanted):
+                raise DataError(
+                    f"The feature {name!r} equals the target, so a model would only copy it. "
+                    f"Pass target={name!r}, or drop that column."
+                )
+
+
+def _holds(series: "pd.Series[Any]", wanted: Array) -> bool:
+    values = series.to_numpy()
+    if values.dtype.kind == wanted.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            values = values.astype(wanted.dtype)
+    return not series.hasnans and values.tolist() == wanted.tolist()
+
+
+def aligned_mask(mask: "pd.Series[Any]", index: "pd.Index[Any]") -> Array:
+    """A boolean Series' value for each row, matched by label as pandas does."""
+    if not mask.index.equals(index):
+        if not (mask.index.is_unique and index.isin(mask.index).all()):
+            raise DataError("The mask's index does not match the task's. Pass mask.to_numpy() to go by position.")
+        mask = mask.reindex(index)
+    return mask.to_numpy(dtype=bool, na_value=False)
 
 
 def _is_padding(name: str, frame: pd.DataFrame) -> bool:

@@ -1,6 +1,7 @@
 """Splitting a task's rows. Splits are stratified for classification and keep groups together."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -13,12 +14,16 @@ from torchpipes.errors import DataError, ParamError
 from torchpipes.registry.lookups import mlr_resamplings
 
 
-class Split(NamedTuple):
-    """Row ids, each part sorted. `validation` is empty unless two ratios were given."""
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Row ids, each part sorted. `validation` is empty unless two ratios were given, and only then unpacks."""
 
     train: Array
     test: Array
-    validation: Array = np.empty(0, np.int64)
+    validation: Array = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.train, self.test, self.validation) if len(self.validation) else (self.train, self.test))
 
 
 def partition(task: Task, ratio: float | Sequence[float] = 0.67, seed: int | None = None) -> Split:

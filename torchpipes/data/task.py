@@ -14,7 +14,7 @@ from torchpipes.data import roles
 from torchpipes.data.column import Array, Column, Kind
 from torchpipes.data.frames import as_frame, require_columns
 from torchpipes.data.inputs import Input
-from torchpipes.data.reading import read_column, read_column_like, read_columns_like
+from torchpipes.data.reading import matchable, read_column, read_column_like, read_columns_like
 from torchpipes.errors import DataError, listing
 
 if TYPE_CHECKING:
@@ -55,9 +55,9 @@ class Task:
         group: Hashable | None = None,
         features: Iterable[Hashable] | None = None,
     ) -> None:
-        frame = as_frame(data)
-        self._table_names: list[str] = frame.columns.tolist()
-        frame, self._target_names = roles.with_target(frame, target)
+        table = as_frame(data)
+        self._table_names: list[str] = table.columns.tolist()
+        frame, self._target_names = roles.with_target(table, target, isinstance(data, pd.DataFrame))
         require_columns(self._target_names, frame.columns.tolist(), "target")
         if not len(frame):
             raise DataError("The data have no rows.")
@@ -67,6 +67,8 @@ class Task:
         names = roles.feature_names(frame, features, others)
         self._set_rows(frame)
         self._truth: pd.DataFrame | None = self._check_target(self._complete_truth())
+        if frame is not table:
+            roles.refuse_copies_of_target(frame, names, self._target_names)
         self._weights = None if weights is None else roles.read_weights(str(weights), frame)
         self._groups = None if group is None else roles.read_groups(str(group), frame)
         columns = {name: read_column(name, frame[name]) for name in names}
@@ -249,12 +251,9 @@ class Task:
 
     def schema(self) -> Self:
         """The task without rows and levels: all that a model needs to read new data."""
-        nothing = np.empty(0)
         blank = self._with(_weights=None, _groups=None)
         blank._set_rows(pd.DataFrame())
-        blank._columns = {
-            name: replace(c, data=nothing, levels=(), rows=None, steps=()) for name, c in self._columns.items()
-        }
+        blank._columns = {name: column.schema() for name, column in self._columns.items()}
         return blank
 
     def conform(self, data: Any) -> Self:
@@ -272,10 +271,30 @@ class Task:
         require_columns(self._columns, available, "feature")
         task = self._with(_weights=None, _groups=None)
         task._set_rows(frame)
-        if self._weights_name in available and task._truth is not None:
+        if self._weights_name in available and task.has_truth:
             task._weights = roles.read_weights(self._weights_name, frame)
         task._columns = read_columns_like(frame, self._columns)
         return task
+
+    def __copy__(self) -> Self:
+        return self._with()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled view holds its own rows, and not the frame that it looks at."""
+        rows = np.arange(self.nrow)
+        own: dict[tuple[int, int], Array] = {}  # columns that were made from one feature share its data
+
+        def detached(columns: Mapping[str, Column]) -> dict[str, Column]:
+            result = dict(columns)
+            for name, column in columns.items():
+                if column.rows is not None:
+                    if (key := (id(column.data), id(column.rows))) not in own:
+                        own[key] = column.own_data()
+                    result[name] = replace(column, data=own[key], rows=rows)
+            return result
+
+        inputs = {name: Input(detached(one.columns), one.dtype) for name, one in self._inputs.items()}
+        return {**vars(self), "_frame": None, "_columns": detached(self._columns), "_inputs": inputs}
 
     def __repr__(self) -> str:
         kinds: dict[str, list[str]] = {}
@@ -318,10 +337,14 @@ class Task:
     def _conformed(self, name: str, column: Column) -> Column:
         like = self._columns[name]
         if column.kind == like.kind and column.timezone == like.timezone:
-            return column
+            return matchable(name, column, like)
         return read_column_like(name, column.to_series(), like)
 
-    def _positions(self, rows: RowIds) -> Array:
+    def _positions(self, rows: RowIds | pd.Series[Any]) -> Array:
+        if hasattr(rows, "train") and hasattr(rows, "test"):
+            raise DataError("Expected row ids, got a whole split. Pass split.train or split.test.")
+        if isinstance(rows, pd.Series) and rows.dtype.kind == "b":
+            rows = roles.aligned_mask(rows, self._index)
         ids = np.asarray(rows)
         if ids.dtype == bool and ids.shape == (self.nrow,):
             return np.flatnonzero(ids)

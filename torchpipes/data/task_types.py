@@ -147,9 +147,12 @@ class TaskMultilabel(Task):
         return PredictionMultilabel(self, output.double().sigmoid().numpy())
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
-        for name, values in zip(truth.columns, numeric_truth(truth).T, strict=True):
-            if (bad := (values != 0) & (values != 1)).any():
-                raise DataError(f"The label {name!r} must be True or False, or 1 or 0, got {values[bad][0]}.")
+        for name, series in truth.items():
+            if bad := [value for value in series.unique().tolist() if value not in (0, 1, "0", "1")]:
+                raise DataError(
+                    f"The label {name!r} must be True or False, or 1 or 0, got {bad[0]!r}. "
+                    f'Convert it, as with frame[{name!r}] == "yes".'
+                )
         return truth
 
 

@@ -158,6 +158,8 @@ class Learner(params.Configurable):
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids))
+        if isinstance(settings.validate, Task):  # the trained graph holds no rows
+            model.param_set["validate"] = settings.validate.schema()
         return replace(job, checkpoint=checkpoint), Trained(graph, schema)
 
     def predict(self, task: Task, row_ids: RowIds | None = None) -> Prediction:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from torchpipes.data.selectors import selector_type
+from torchpipes.data.selectors import selector_grep, selector_type
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, gunion
 from torchpipes.graph.pipeop import PipeOp
+from torchpipes.pipeops.preprocessing.dates import WAVE_NAMES
 from torchpipes.registry.lookups import mlr_graphs, po
 
 
@@ -27,7 +28,8 @@ def robustify() -> Graph:
     """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories."""
     numbers = selector_type(["numeric", "integer"])
     indicators = po("select", selector=numbers) >> po("missind", type="numeric")
-    filled = po("imputemedian") >> po("scale", zero_constants=True) >> po("collapsefactors") >> po("encode")
+    scale = po("scale", affect_columns=~selector_grep(WAVE_NAMES))
+    filled = po("imputemedian") >> scale >> po("collapsefactors") >> po("encode")
     return po("datefeatures") >> [filled, indicators] >> po("featureunion")
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from torchpipes import params
 from torchpipes.data.column import Column, Kind
 from torchpipes.data.frames import require_columns
-from torchpipes.data.selectors import SelectorParam
+from torchpipes.data.selectors import Selector, SelectorParam
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, listing
 from torchpipes.graph.pipeop import PipeOp
@@ -50,6 +50,12 @@ class PipeOpPreprocess(PipeOp):
         selector = dict(self.param_vals).get("affect_columns")
         chosen = task if selector is None else task.select(selector(task))
         affected = task.with_columns({name: one for name, one in chosen.columns.items() if self._affects(one)})
+        is_by_name = isinstance(selector, Selector) and selector.rule == "name"
+        if is_by_name and (skipped := [name for name in chosen.columns if name not in affected.columns]):
+            raise DataError(
+                f"affect_columns names {listing(skipped)}, but {self.id} cannot take {chosen.columns[skipped[0]].kind} "
+                'features. Convert the column, as with .astype("category"), or leave it out.'
+            )
         self.state = {"features": affected.feature_names, "learned": self._fit(affected) if affected.columns else None}
         return [self._applied(task, is_training=True)]
 

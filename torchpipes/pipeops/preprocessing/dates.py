@@ -1,8 +1,8 @@
 """Numbers from dates."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
@@ -11,6 +11,7 @@ from torchpipes.data.column import Array, Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 Part = Literal["time", "year", "month", "day_of_year", "day_of_month", "day_of_week", "hour", "minute", "second"]
+Steps = tuple[Callable[[Array], Array], ...]
 
 _DAY = 86400
 _PERIODS = {
@@ -22,6 +23,17 @@ _PERIODS = {
     "minute": 60,
     "second": 60,
 }
+_CYCLE_SECONDS = {
+    "month": 365 * _DAY,
+    "day_of_year": 365 * _DAY,
+    "day_of_month": 30 * _DAY,
+    "day_of_week": 7 * _DAY,
+    "hour": _DAY,
+    "minute": 3600,
+    "second": 60,
+}
+_NEARLY_A_CYCLE = 0.85  # from Monday to Sunday is 6/7 of a week
+WAVE_NAMES = rf"\.({'|'.join(_PERIODS)})_(sin|cos)$"
 _CLOCK_UNITS = {"hour": 3600, "minute": 60, "second": 1}
 _CALENDAR_UNITS = {"month": ("M", "Y"), "day_of_year": ("D", "Y"), "day_of_month": ("D", "M")}
 
@@ -46,6 +58,10 @@ def _wave(values: Array, period: int, wave: np.ufunc) -> Array:
     return np.asarray(wave(values * (2 * np.pi / period)).round(12))
 
 
+def _clipped(values: Array, lowest: float, highest: float) -> Array:
+    return np.asarray(np.minimum(np.maximum(values, lowest), highest))
+
+
 @builtin
 class DateFeatures(PipeOpColumnwise):
     """Replaces dates by numbers named `<feature>.<part>`, on the clock of the training data's time zone."""
@@ -58,18 +74,30 @@ class DateFeatures(PipeOpColumnwise):
             description='"time" is seconds since 1970. Monday is 0; months and other days count from 1.',
         )
         cyclic: bool = Field(True, description="A part that repeats becomes `<part>_sin` and `<part>_cos`.")
+        extrapolate: bool = Field(
+            False,
+            description="By default, features stay within their training range, and the waves of a cycle that is "
+            "longer than the training dates' span are 0.",
+        )
 
-    def _fit_column(self, name: str, column: Column) -> tuple[Sequence[str], bool]:
-        return self.param_vals.parts, self.param_vals.cyclic
-
-    def _transform_column(self, name: str, column: Column, learned: Any) -> Mapping[str, Column]:
-        (parts, cyclic), columns = learned, {}
-        for part in parts:
-            numbers = column.map(partial(_part, part=part))
-            if cyclic and part in _PERIODS:
+    def _fit_column(self, name: str, column: Column) -> dict[str, Steps]:
+        dates = column.present()
+        span = np.ptp(dates) if len(dates) else 0
+        features: dict[str, Steps] = {}
+        for part in self.param_vals.parts:
+            number = partial(_part, part=part)
+            if self.param_vals.cyclic and part in _PERIODS:
+                seen = np.unique(number(dates)) if span >= _NEARLY_A_CYCLE * _CYCLE_SECONDS[part] else dates[:0]
                 for wave in (np.sin, np.cos):
                     step = partial(_wave, period=_PERIODS[part], wave=wave)
-                    columns[f"{name}.{part}_{wave.__name__}"] = numbers.map(step)
+                    features[f"{name}.{part}_{wave.__name__}"] = (number, step, *self._limit(step(seen)))
             else:
-                columns[f"{name}.{part}"] = numbers
-        return columns
+                features[f"{name}.{part}"] = (number, *self._limit(number(dates)))
+        return features
+
+    def _limit(self, seen: Array) -> Steps:
+        lowest, highest = (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)
+        return () if self.param_vals.extrapolate else (partial(_clipped, lowest=lowest, highest=highest),)
+
+    def _transform_column(self, name: str, column: Column, learned: dict[str, Steps]) -> Mapping[str, Column]:
+        return {new_name: reduce(Column.map, steps, column) for new_name, steps in learned.items()}

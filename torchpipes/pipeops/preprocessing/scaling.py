@@ -52,7 +52,7 @@ class Scale(PipeOpColumnwise):
         scale: bool = True
         robust: bool = Field(False, description="Use the median and the median absolute deviation.")
         zero_constants: bool = Field(
-            False, description="A feature that is constant in training stays 0, as a network learns nothing about it."
+            True, description="A feature that is constant in training stays 0, as a network learns nothing about it."
         )
 
     def _fit_column(self, name: str, column: Column) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from torchpipes.data.frames import as_frame
 from torchpipes.data.inputs import Input
 from torchpipes.data.reading import read_column, read_column_like
 from torchpipes.data.task import Task
-from torchpipes.errors import DataError
+from torchpipes.errors import DataError, listing
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpPreprocess, builtin
 from torchpipes.pipeops.preprocessing.scaling import center_and_scale, standardised
 
@@ -96,14 +96,18 @@ class SklearnTransformer(PipeOpPreprocess):
         return _unfitted(self.config.transformer).set_params(**changed)
 
     def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
-        transformer, frame = self.state["learned"], task.data(cols=task.feature_names).reset_index(drop=True)
-        # fit_transform is not fit and then transform: a target encoder uses it to keep the target from leaking.
-        result = (
-            transformer.fit_transform(frame, task.truth().to_numpy()) if is_training else transformer.transform(frame)
-        )
+        transformer, rows, copies = self.state["learned"], task, None
+        if is_training:
+            _, first, position = np.unique(task.row_ids, return_index=True, return_inverse=True)
+            if len(first) < task.nrow:  # a row's copy would tell a target encoder the row's own target
+                rows, copies = task.take(first), position
+        frame = rows.data(cols=task.feature_names).reset_index(drop=True)
+        result = self._fit_transform(transformer, frame, rows) if is_training else transformer.transform(frame)
         table = as_frame(result.toarray() if hasattr(result, "toarray") else result)
-        if len(table) != task.nrow:
-            raise DataError(f"The transformer must give one row for each of the {task.nrow}, but gave {len(table)}.")
+        if len(table) != rows.nrow:
+            raise DataError(f"The transformer must give one row for each of the {rows.nrow}, but gave {len(table)}.")
+        if copies is not None:
+            table = table.take(copies)
         if is_training:
             columns = [read_column(name, series) for name, series in table.items()]  # type: ignore[arg-type]
             names = self._names(transformer, table, isinstance(result, pd.DataFrame))
@@ -112,6 +116,18 @@ class SklearnTransformer(PipeOpPreprocess):
         return {
             task.feature_names[0]: {name: read_column_like(name, series, like) for (name, like), (_, series) in outputs}
         }
+
+    def _fit_transform(self, transformer: Any, frame: pd.DataFrame, task: Task) -> Any:
+        """Not fit and then transform: a target encoder uses it to keep the target from leaking."""
+        try:
+            return transformer.fit_transform(frame, task.truth().to_numpy())
+        except (ValueError, TypeError) as error:
+            if others := [name for name, kind in task.feature_types.items() if kind not in NUMBERS]:
+                raise DataError(
+                    f"{type(transformer).__name__} failed: {error}. It was also given {listing(others)}, which are "
+                    'not numbers. Choose its features, as with affect_columns=selector_type(["numeric", "integer"]).'
+                ) from error
+            raise
 
     def _names(self, transformer: Any, table: pd.DataFrame, is_named: bool) -> list[str]:
         if is_named:
