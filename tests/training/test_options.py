@@ -150,8 +150,9 @@ def test_a_scaled_target_makes_its_units_irrelevant(kind):
         (po("nop"), {}, True),
         (nn("flatten"), {}, True),
         (po("nop"), {"scale_target": False}, False),
-        (po("nop"), {"loss": F.mse_loss}, False),
-        (po("nop"), {"loss": F.mse_loss, "scale_target": True}, True),
+        (po("nop"), {"loss": F.mse_loss}, True),
+        (po("nop"), {"loss": F.huber_loss}, False),
+        (po("nop"), {"loss": F.huber_loss, "scale_target": True}, True),
         (nn("softplus"), {}, False),
     ],
 )

@@ -174,5 +174,7 @@ class ModelRegr(PipeOpTorchModel):
 
     class Params(TrainingParams):
         scale_target: Literal["auto"] | bool = pydantic.Field(
-            "auto", description='Standardise the target. "auto": for a built-in loss, if the last layer is linear.'
+            "auto",
+            description='Standardise the target. "auto": '
+            "for built-in losses and torch's mse and l1, if the output is linear.",
         )

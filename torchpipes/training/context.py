@@ -15,7 +15,7 @@ from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
 from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
 from torchpipes.training.job import Batch, Examples, Job
-from torchpipes.training.outputs import Decoder, is_linear, main_output
+from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.preflight import check_loss, trial_output
 from torchpipes.training.processes import share_a_fit
 from torchpipes.training.randomness import seed_for
@@ -155,10 +155,7 @@ class Context:
         )
 
     def _choose_decoder(self, output: torch.Tensor) -> Decoder:
-        wanted = dict(self.settings).get("scale_target", False)
-        if wanted is True or (wanted == "auto" and self.job.loss.is_builtin and is_linear(output)):
-            return Decoder.standardising(self.job.train.target, self.task_train.weights)
-        return Decoder(threshold=dict(self.settings).get("threshold"))
+        return Decoder.for_job(self.job, output)
 
     def _on_device(self, examples: Examples, weights: Array | None) -> Examples:
         if weights is not None and not weights.any():

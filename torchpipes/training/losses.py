@@ -19,9 +19,28 @@ from torchpipes.params.signature import call_with_declared, named_arguments, par
 from torchpipes.registry.lookups import mlr3torch_losses, t_loss
 
 LossFunction = Callable[[Any, torch.Tensor], torch.Tensor]
+Takes = Literal["logits", "probabilities", "log_probabilities", "log_rates", "any_units"]
 Weight = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 _NO_CLASS = -100  # as in torch
+_FUNCTION_OF: dict[type, Callable[..., Any]] = {
+    torch.nn.CrossEntropyLoss: F.cross_entropy,
+    torch.nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+    torch.nn.BCELoss: F.binary_cross_entropy,
+    torch.nn.NLLLoss: F.nll_loss,
+    torch.nn.PoissonNLLLoss: F.poisson_nll_loss,
+    torch.nn.MSELoss: F.mse_loss,
+    torch.nn.L1Loss: F.l1_loss,
+}
+_TAKES: dict[Callable[..., Any], Takes] = {
+    F.cross_entropy: "logits",
+    F.binary_cross_entropy_with_logits: "logits",
+    F.binary_cross_entropy: "probabilities",
+    F.nll_loss: "log_probabilities",
+    F.poisson_nll_loss: "log_rates",
+    F.mse_loss: "any_units",
+    F.l1_loss: "any_units",
+}
 
 
 class TorchLoss(params.Configurable):
@@ -38,6 +57,11 @@ class TorchLoss(params.Configurable):
     def sums_rows(self) -> bool:
         """Whether the loss of a batch is the sum over its rows, and not their mean."""
         return self.param_vals.get("reduction") == "sum"
+
+    @property
+    def takes(self) -> Takes | None:
+        """What the loss reads the network's output as, if that is known."""
+        return None
 
     def row_weights(self, task: Task, training_task: Task) -> Array | None:
         """How much each row of `task` counts, or None if all count alike."""
@@ -60,6 +84,10 @@ class _Builtin(TorchLoss):
     task_types: ClassVar[tuple[str, ...]] = ("regr",)
     function: ClassVar[Callable[..., torch.Tensor]]
     Params: ClassVar[type[params.Params]] = _ReducedParams
+
+    @property
+    def takes(self) -> Takes:
+        return "any_units" if "regr" in self.task_types else "logits"
 
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
         return partial(type(self).function, **{**self.param_vals, **({"reduction": "none"} if per_row else {})})
@@ -202,6 +230,16 @@ class WrappedLoss(TorchLoss):
     @property
     def sums_rows(self) -> bool:
         return super().sums_rows or getattr(self.config.loss, "reduction", None) == "sum"
+
+    @property
+    def takes(self) -> Takes | None:
+        loss = self.config.loss
+        options = {**getattr(loss, "keywords", {}), **self.param_vals}
+        if not options.get("log_input", getattr(loss, "log_input", True)):
+            return None
+        loss = loss.func if isinstance(loss, partial) else loss
+        function = _FUNCTION_OF.get(loss if isinstance(loss, type) else type(loss), loss)
+        return next((takes for known, takes in _TAKES.items() if known is function), None)
 
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
         loss, values = self.config.loss, dict(self.param_vals)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,11 +13,16 @@ import torch
 from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
 from torchpipes.data.task import Task
-from torchpipes.errors import ShapeError
+from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
+from torchpipes.errors import ParamError, ShapeError
 from torchpipes.shapes import Shape, ShapeLike, is_known
+from torchpipes.training.job import Job
 
 _LINEAR = ("AddmmBackward", "MmBackward", "MvBackward", "DotBackward")
 _SQUASHING = ("SoftmaxBackward", "SigmoidBackward")
+_LOGARITHMS = ("LogSoftmaxBackward", "LogBackward")
+_FAR = 100  # a factor between the target and the outputs of a fresh network, which are about 1
+_TINY = 1e-15
 _RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
@@ -43,22 +49,32 @@ def check_output_shape(shape: ShapeLike, task: Task) -> None:
         )
 
 
-def _last_operation(output: torch.Tensor) -> str:
+def _last_operations(output: torch.Tensor, through: tuple[str, ...] = _RESHAPING) -> list[str]:
     """What computed the output, as autograd saw it: this holds for users' own layers too."""
-    node = output.grad_fn
-    while node is not None and node.name().partition("Backward")[0] in _RESHAPING:
-        node = node.next_functions[0][0]
-    return "" if node is None else node.name()
+    names, pending, seen = [], [output.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node.name().partition("Backward")[0] not in through:
+            names.append("" if node is None else node.name())
+        elif node not in seen:
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+    return names
 
 
 def is_linear(output: torch.Tensor) -> bool:
-    """Whether a linear layer computed the output, so that it can take any value."""
-    return _last_operation(output).startswith(_LINEAR)
+    """Whether the output is that of a linear layer, or a sum of such, so that it can take any value."""
+    return all(name.startswith(_LINEAR) for name in _last_operations(output, (*_RESHAPING, "Add")))
 
 
 def is_probability(output: torch.Tensor) -> bool:
     """Whether a softmax or a sigmoid computed the output."""
-    return _last_operation(output).startswith(_SQUASHING)
+    return _last_operations(output)[0].startswith(_SQUASHING)
+
+
+def is_logarithm(output: torch.Tensor) -> bool:
+    """Whether a log_softmax or a logarithm computed the output."""
+    return _last_operations(output)[0].startswith(_LOGARITHMS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +84,24 @@ class Decoder:
     center: torch.Tensor | None = None
     scale: torch.Tensor | None = None
     threshold: float | None = None
+    reads: Literal["probabilities", "log_rates"] | None = None  # where the output is not what the task takes
+
+    @classmethod
+    def for_job(cls, job: Job, output: torch.Tensor) -> Decoder:
+        """The decoder that a job's settings and loss call for, given a trial output of its network."""
+        task, takes, settings = job.train.task, job.loss.takes, dict(job.settings)
+        if isinstance(task, TaskClassif | TaskMultilabel) and (takes == "probabilities" or is_probability(output)):
+            return cls(threshold=settings.get("threshold"), reads="probabilities")
+        wanted = settings.get("scale_target", False)
+        if isinstance(task, TaskRegr) and takes == "log_rates":
+            if wanted is True:
+                raise ParamError(f"{job.loss.id} takes counts, so scale_target cannot be True.")
+            return cls(reads="log_rates")
+        if wanted is True or (wanted == "auto" and takes == "any_units" and is_linear(output)):
+            return cls.standardising(job.train.target, task.weights)
+        if wanted == "auto":
+            _warn_of_a_far_target(job, output)
+        return cls(threshold=settings.get("threshold"))
 
     @classmethod
     def standardising(cls, target: torch.Tensor, weights: Array | None = None) -> Decoder:
@@ -88,10 +122,30 @@ class Decoder:
         output = aligned(output.detach().cpu(), task)
         if self.center is not None and self.scale is not None:
             output = output * self.scale + self.center
+        if self.reads == "log_rates":
+            output = output.double().exp()
+        elif self.reads == "probabilities":
+            is_one_of_many = isinstance(task, TaskClassif) and not task.is_binary
+            output = output.double().clamp(min=_TINY).log() if is_one_of_many else output.double().logit(_TINY)
         prediction = task.prediction(output)
         if self.threshold is not None and isinstance(prediction, ProbabilisticPrediction):
             return prediction.with_threshold(self.threshold)
         return prediction
+
+
+def _warn_of_a_far_target(job: Job, output: torch.Tensor) -> None:
+    size = float(job.train.target.double().square().mean().sqrt())
+    if size > _FAR or 0 < size < 1 / _FAR:
+        cause, fix = (
+            (f"the loss {job.loss.id} may depend on its units", "Pass scale_target=True")
+            if is_linear(output)
+            else ("the last layer is not linear", 'End with nn("head"), or put po("targettrafoscalerange") first')
+        )
+        warnings.warn(
+            f"The target's values are about {size:.2g} in size, which a network learns badly. They are not scaled, "
+            f"because {cause}. {fix}; scale_target=False keeps them as they are without this warning.",
+            stacklevel=2,
+        )
 
 
 def aligned(output: Any, task: Task) -> Any:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torchpipes.errors import GraphError, ParamError, ShapeError, TrainingError
+from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, TrainingError
 from torchpipes.training.job import Batch, Job
-from torchpipes.training.losses import CrossEntropy, LossFunction
-from torchpipes.training.outputs import aligned, check_output_shape, is_probability, main_output
+from torchpipes.training.losses import LossFunction
+from torchpipes.training.outputs import aligned, check_output_shape, is_logarithm, is_probability, main_output
 from torchpipes.training.randomness import seeded
 
 
@@ -32,12 +32,30 @@ def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.
     check_output_shape((None, *main.shape[1:]), task)
     if task.output_shape is not None and len(torch.atleast_1d(main)) != n_rows:
         raise ShapeError(f"The network turns {n_rows} rows into the shape {tuple(main.shape)}; it must keep the rows.")
-    if isinstance(job.loss, CrossEntropy) and is_probability(main):
+    if job.loss.takes == "logits" and is_probability(main):
         raise GraphError(
             f"The network ends in a softmax or a sigmoid, but {job.loss.id} takes logits and applies its own. "
             "Remove that layer: predictions have probabilities without it."
         )
+    if job.loss.takes == "log_probabilities" and not is_logarithm(main):
+        raise GraphError(
+            f"{job.loss.id} takes log-probabilities, but the network does not end in a log_softmax. "
+            'Use t_loss("cross_entropy"), which takes logits.'
+        )
+    _check_leading_measure(job)
     return aligned(output, task)
+
+
+def _check_leading_measure(job: Job) -> None:
+    """A score that is always NaN would turn early stopping off."""
+    settings = job.settings
+    if job.valid is None or not settings.measures_valid or not (settings.patience or settings.restore_best_weights):
+        return
+    if (measure := settings.measures_valid[0]).is_undefined_on(job.valid.task):
+        raise DataError(
+            f"{measure.id} picks the best epoch, but the {len(job.valid)} validation rows cannot give it: they are "
+            "too few, or lack a class. Validate on more rows, or put another measure first."
+        )
 
 
 def check_loss(job: Job, loss_fn: LossFunction, output: Any, batch: Batch) -> None:
