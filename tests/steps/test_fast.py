@@ -246,7 +246,6 @@ def test_the_network_ends_as_ordinary_modules():
 @pytest.mark.parametrize("p", [0.01, 0.1, 0.5, 0.95])
 @pytest.mark.parametrize("shape", [(7, 3), (300, 301)])
 def test_masks_keep_the_right_share_at_the_right_scale(p, shape):
-    torch.manual_seed(0)
     masks = Masks()
     drawn = torch.stack([masks.next(p, torch.Size(shape)) for _ in range(400_000 // (shape[0] * shape[1]))])
     assert drawn.unique().tolist() == pytest.approx([0, 1 / (1 - p)])

@@ -135,6 +135,8 @@ class Learner(params.Configurable):
         except Interrupted as interruption:
             self._adopt(trained, interruption.fitted)
             raise
+        if isinstance(fitted, Exception):
+            raise fitted
         self._adopt(trained, fitted)
         return self
 

@@ -67,8 +67,8 @@ class Context:
             max(meter.largest // n_trial_rows, *(one[0].numel() for one in job.train.inputs)), self.batches.batch_size
         )
         n_weights = sum(weight.numel() for weight in self.parameters.values())
-        work_per_row = max(meter.work // n_trial_rows, n_weights)
-        self.n_threads: int = self.settings.num_threads or threads_for(work_per_row * self.batches.batch_size)
+        self.work_per_step = max(meter.work // n_trial_rows, n_weights) * self.batches.batch_size
+        self.n_threads: int = self.settings.num_threads or threads_for(self.work_per_step)
         self.total_epochs: int = self.settings.epochs
         self.steps_per_epoch = len(self.batches)
         self.total_steps = self.total_epochs * self.steps_per_epoch
@@ -79,7 +79,7 @@ class Context:
         self.loss: torch.Tensor | None = None
         self.last_scores_train: dict[str, float] | None = None
         self.last_scores_valid: dict[str, float] | None = None
-        self.terminate = False
+        self.terminate = self.has_stepped = False
         self.step_description = ""
         self.records: list[dict[str, float]] = []
         self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
@@ -119,6 +119,12 @@ class Context:
     def minimizes(self) -> bool:
         """Whether a lower leading score is better."""
         return not self.settings.measures_valid or self.settings.measures_valid[0].minimize is not False
+
+    def count_step(self) -> None:
+        """Count one more update of the weights."""
+        self.step += 1
+        self.global_step += 1
+        self.has_stepped = True
 
     def fire(self, stage: str) -> None:
         """Run the callbacks of a stage."""

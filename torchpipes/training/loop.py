@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from torchpipes.data.measures import Measure
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
+from torchpipes.training.batches import Update
 from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
 from torchpipes.training.fitted import FittedNetwork, evaluating
@@ -17,8 +19,9 @@ from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
 from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.settings import auto_device
-from torchpipes.training.steps.choice import choose_step
+from torchpipes.training.steps.choice import against_stacking, choose_step
 from torchpipes.training.steps.plain import PlainStep
+from torchpipes.training.steps.stack import Stack, shared_steps
 
 
 class Interrupted(KeyboardInterrupt):
@@ -29,41 +32,107 @@ class Interrupted(KeyboardInterrupt):
         self.fitted = fitted
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[FittedNetwork]:
-    """Train each job's network. A job's result does not depend on the other jobs."""
-    return [_run(job) for job in jobs]
+class _Fit:
+    """One job's way through the loop. An error ends it, and no other."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.ctx = Context(job, device)
+        self.step: PlainStep | None = None
+        self.error: Exception | None = None
+
+    @property
+    def goes_on(self) -> bool:
+        return self.error is None and self.ctx.epoch < self.ctx.total_epochs and not self.ctx.terminate
+
+    def begin(self) -> None:
+        with self:
+            _begin(self.ctx)
+            self.step = choose_step(self.ctx)
+
+    def settle(self) -> None:
+        """Leave the network as an ordinary one, with its best weights."""
+        if self.step is not None:
+            self.step.release()
+            self.ctx.step_description = self.ctx.step_description or self.step.description
+        self.ctx.best.restore(self.ctx.network)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.error = self.error or error
+        return isinstance(error, Exception)
 
 
-def _run(job: Job) -> FittedNetwork:
-    device = auto_device(job.settings.device)
-    with seeded(seed_for("network", job.seed), device), torch.enable_grad(), ExitStack() as during_fit:
+def run_jobs(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
+    """Train jobs of one `stack_key` as one stack. A job that fails has its error in its place."""
+    if not jobs:
+        return []
+    try:
+        return _run(jobs)
+    except Exception as error:
+        if len(jobs) == 1:
+            return [error]
+        reason = str(error)  # it is not known whose fault this is, so each job gets its own try
+    results = [result for job in jobs for result in run_jobs([job])]
+    for result in results:
+        if isinstance(result, FittedNetwork):
+            result.step += f"; not stacked: {reason}"
+    return results
+
+
+def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
+    device = auto_device(jobs[0].settings.device)
+    with seeded(seed_for("network", jobs[0].seed), device), torch.enable_grad(), ExitStack() as during_fit:
         if device.index is not None and device.type != "cpu":
             during_fit.enter_context(torch.accelerator.device_index(device.index))
-        ctx = Context(job, device)
-        during_fit.enter_context(using_threads(ctx.n_threads))
+        fits = [_Fit(jobs[0], device)]
+        for job in jobs[1:]:
+            with seeded(seed_for("network", job.seed), device):
+                fits.append(_Fit(job, device))
+        if len(fits) > 1 and (obstacle := against_stacking(fits[0].ctx)):
+            raise TrainingError(obstacle)
+        during_fit.enter_context(using_threads(fits[0].ctx.n_threads))
         during_fit.enter_context(flushing_denormals())
-        during_fit.callback(ctx.fire, "on_exit")
+        for fit in fits:
+            during_fit.callback(fit.ctx.fire, "on_exit")
         try:
-            _begin(ctx)
-            _run_epochs(ctx, choose_step(ctx))
-            ctx.fire("on_end")
-            if ctx.is_distributed:  # no process goes on before the last checkpoint is written
-                torch.distributed.barrier()
+            _run_epochs(fits)
+            for fit in (fit for fit in fits if fit.error is None):
+                with fit:
+                    fit.ctx.fire("on_end")
+                    if fit.ctx.is_distributed:  # no process goes on before the last checkpoint is written
+                        torch.distributed.barrier()
         except KeyboardInterrupt:
-            if not ctx.step:  # nothing is trained yet, so an earlier model is worth more
+            if len(fits) > 1 or not fits[0].ctx.has_stepped:  # with nothing trained, an earlier model is worth more
                 raise
-            raise Interrupted(FittedNetwork.of(ctx)) from None
-    return FittedNetwork.of(ctx)
+            raise Interrupted(FittedNetwork.of(fits[0].ctx)) from None
+    return [fit.error or FittedNetwork.of(fit.ctx) for fit in fits]
 
 
-def _run_epochs(ctx: Context, step: PlainStep) -> None:
+def _run_epochs(fits: Sequence[_Fit]) -> None:
+    stack: Stack | None = None
     try:
-        while ctx.epoch < ctx.total_epochs and not ctx.terminate:
-            _run_epoch(ctx, step)
+        for fit in fits:
+            fit.begin()
+            fit.ctx.step_description = f"stacked: {len(fits)} members" if len(fits) > 1 else ""
+        while active := [fit for fit in fits if fit.goes_on]:
+            steps: list[Any] = [fit.step for fit in active]
+            updates = [_begin_epoch(fit.ctx) for fit in active]
+            n_shared = shared_steps(updates) if len(active) > 1 else 0
+            if n_shared and (stack is None or stack.members != steps):
+                stack = Stack(steps)
+            for fit, step, own in zip(active, steps, updates, strict=True):
+                step.begin_epoch(own[n_shared:], keeps_outputs=bool(_train_measures(fit.ctx)))
+            if n_shared and stack is not None:
+                stack.train([own[:n_shared] for own in updates])
+            for fit, step, own in zip(active, steps, updates, strict=True):
+                with fit:
+                    _finish_epoch(fit.ctx, step, own, n_shared)
     finally:
-        step.release()
-        ctx.step_description = step.description
-        ctx.best.restore(ctx.network)
+        for fit in fits:
+            fit.settle()
 
 
 def _begin(ctx: Context) -> None:
@@ -75,14 +144,29 @@ def _begin(ctx: Context) -> None:
         restore_state(ctx, checkpoint)
 
 
-def _run_epoch(ctx: Context, step: PlainStep) -> None:
+def _begin_epoch(ctx: Context) -> list[Update]:
     ctx.epoch += 1
     ctx.last_scores_train = ctx.last_scores_valid = None
-    is_evaluated = ctx.epoch % ctx.settings.eval_freq == 0 or ctx.epoch == ctx.total_epochs
     ctx.fire("on_epoch_begin")
-    ctx.last_scores_train = _train(ctx, step, ctx.settings.measures_train if is_evaluated else ())
+    ctx.step = 0
+    return ctx.batches.epoch()
+
+
+def _is_evaluated(ctx: Context) -> bool:
+    return bool(ctx.epoch % ctx.settings.eval_freq == 0 or ctx.epoch == ctx.total_epochs)
+
+
+def _train_measures(ctx: Context) -> Sequence[Measure]:
+    return ctx.settings.measures_train if _is_evaluated(ctx) else ()
+
+
+def _finish_epoch(ctx: Context, step: PlainStep, updates: Sequence[Update], n_done: int) -> None:
+    for update in updates[n_done:]:
+        ctx.count_step()
+        step(update)
+    ctx.last_scores_train = _train_scores(ctx, step, updates)
     ctx.fire("on_before_valid")
-    if is_evaluated and ctx.valid is not None:
+    if _is_evaluated(ctx) and ctx.valid is not None:
         ctx.last_scores_valid = _validate(ctx, ctx.valid)
         ctx.fire("on_valid_end")
         _follow_best(ctx)
@@ -92,12 +176,8 @@ def _run_epoch(ctx: Context, step: PlainStep) -> None:
     ctx.fire("on_epoch_end")
 
 
-def _train(ctx: Context, step: PlainStep, measures: Sequence[Measure]) -> dict[str, float]:
-    updates = ctx.batches.epoch()
-    step.begin_epoch(updates, keeps_outputs=bool(measures))
-    for ctx.step, update in enumerate(updates, start=1):
-        ctx.global_step += 1
-        step(update)
+def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> dict[str, float]:
+    measures = _train_measures(ctx)
     loss, outputs = step.end_epoch()
     if not math.isfinite(loss) or (ctx.epoch == ctx.total_epochs and not _has_finite_weights(ctx)):
         raise TrainingError(

@@ -32,3 +32,23 @@ def _against_capturing(ctx: Context) -> str:
     if needs_closure(ctx.optimizer):
         return f"{ctx.job.optimizer.id} evaluates the loss itself"
     return "a callback may change the network" if ctx.watched_stages() else ""
+
+
+def against_stacking(ctx: Context) -> str:
+    """Why a fit cannot be a member of a stack, or nothing if it can."""
+    settings = ctx.settings
+    if ctx.is_distributed or ctx.device.type != "cpu" or settings.step != "auto" or settings.compile:
+        return "only the fast step stacks"
+    if settings.sampler or settings.batch_sampler:
+        return "a sampler draws the rows"
+    if ctx.job.checkpoint is not None:
+        return "the fit resumes"
+    for callback in ctx.job.callbacks:
+        if callback.is_writer or not callback.is_passive:
+            return f"the callback {callback.id} needs the fit to itself"
+    step = FastStep(ctx)
+    shortcuts = step.take_shortcuts()
+    step.release()
+    if not shortcuts.replays:
+        return "the last layer, the loss or a setting needs autograd"
+    return "" if shortcuts.adam else "only Adam and AdamW stack"

@@ -33,7 +33,7 @@ class CudaGraphStep(PlainStep):
         self._captures_update = is_fused and not any(callback.steers for callback in ctx.callbacks.values())
 
     def __call__(self, update: Update) -> None:
-        ctx, size = self._ctx, update[0].shape[0]
+        ctx, size = self.ctx, update[0].shape[0]
         self._seen[size] += 1
         if self._seen[size] <= _WARM_UP:
             self._stream.wait_stream(torch.cuda.current_stream(ctx.device))
@@ -55,7 +55,7 @@ class CudaGraphStep(PlainStep):
         ctx.fire("on_batch_end")
 
     def _capture(self, rows: torch.Tensor) -> _Capture:
-        ctx, graph = self._ctx, torch.cuda.CUDAGraph()
+        ctx, graph = self.ctx, torch.cuda.CUDAGraph()
         ctx.batch = ctx.y_hats = None  # the last step's autograd graph must not reach into the capture
         groups = ctx.optimizer.param_groups if self._captures_update else []
         for group in groups:

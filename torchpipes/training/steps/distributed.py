@@ -38,14 +38,14 @@ class DistributedStep(PlainStep):
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         super().begin_epoch(updates, keeps_outputs)
-        ctx = self._ctx
+        ctx = self.ctx
         # Dropout has to differ among the processes, while samplers and checkpoints see one common state.
         self._during_epoch.enter_context(seeded(seed_for("network", ctx.job.seed, ctx.epoch, self._rank), ctx.device))
         self._is_split: list[bool] = []
 
     def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
         self.release()
-        for buffer in self._ctx.network.buffers():  # so that all validate alike, and stop in the same epoch
+        for buffer in self.ctx.network.buffers():  # so that all validate alike, and stop in the same epoch
             dist.broadcast(buffer, 0)
         loss, outputs = super().end_epoch()
         losses, parts = zip(*gathered((loss, [output.cpu() for output in outputs])), strict=True)
@@ -77,4 +77,4 @@ class DistributedStep(PlainStep):
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
         own = self._own(rows)
         undo_averaging = 1 if own is rows else self._size
-        return loss * (self._ctx.share_of(len(own), sum(map(len, update))) * undo_averaging)
+        return loss * (self.ctx.share_of(len(own), sum(map(len, update))) * undo_averaging)

@@ -11,6 +11,7 @@ from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
+from torchpipes.training.steps.adam import step_together
 from torchpipes.training.steps.derivatives import derivative_of
 from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.plain import PlainStep
@@ -30,7 +31,7 @@ class FastStep(PlainStep):
     def __init__(self, ctx: Context) -> None:
         super().__init__(ctx)
         self.description = "fast"
-        self._masks = Masks()
+        self.masks = Masks()
         self._shortcuts: Shortcuts | None = None
         self._watched = ctx.watched_stages()
         self._is_watched = bool(self._watched & STEP_STAGES)
@@ -40,13 +41,13 @@ class FastStep(PlainStep):
             derivative_of(ctx.job.loss, ctx.task_train) if is_simple and not self._needs_closure else None
         )
         per_batch = ctx.batches.batch_size * sum(tensor.shape[1:].numel() for tensor in (*data.inputs, data.target))
-        self._steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
+        self.steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         super().begin_epoch(updates, keeps_outputs)
-        self._masks.restart()
+        self.masks.restart([self.ctx.job.seed, self.ctx.epoch])
         self._pending: list[tuple[Tensor, Tensor, Tensor | None]] = []  # outputs, targets and weights without a loss
-        shortcuts = self._shortcuts or self._take_shortcuts()
+        shortcuts = self._shortcuts or self.take_shortcuts()
         self._feed = self._gathered(updates) if shortcuts.replays and not self._is_watched else None
 
     def __call__(self, update: Update) -> None:
@@ -56,25 +57,31 @@ class FastStep(PlainStep):
         self._last_rows = update[0]
         self._replay(*next(self._feed))
         self._update(update)
-        self._ctx.fire("on_batch_end")
+        self.ctx.fire("on_batch_end")
 
     def end_epoch(self) -> tuple[float, list[Tensor]]:
         if self._feed is not None and self._watched:
-            self._show(self._ctx.train.batch(self._last_rows))
+            self._show(self.ctx.train.batch(self._last_rows))
         self._settle_losses()
         if self._watched:
             self.release()
         return super().end_epoch()
 
+    def note(self, output: Tensor, batch: Batch) -> None:
+        """Count rows towards the epoch that a stack has trained on."""
+        self._pending.append((output, batch.y, batch.weights))
+        self._settle_losses()
+
     def release(self) -> None:
         if self._shortcuts is not None:
             self._shortcuts.release()
         self._shortcuts = None
-        self._weights = self._clipped = list(self._ctx.parameters.values())
+        self._weights = self._clipped = list(self.ctx.parameters.values())
 
-    def _take_shortcuts(self) -> Shortcuts:
+    def take_shortcuts(self, room: Tensor | None = None) -> Shortcuts:
+        """Look at the network anew. `room` is where its flat buffers go."""
         self.release()
-        shortcuts = self._shortcuts = Shortcuts(self._ctx, self._masks, self._derivative)
+        shortcuts = self._shortcuts = Shortcuts(self.ctx, self.masks, self._derivative, room)
         self._weights, self._clipped = shortcuts.under_autograd, shortcuts.updated
         self.description = f"fast: {shortcuts.description}"
         return shortcuts
@@ -85,11 +92,11 @@ class FastStep(PlainStep):
 
     def _learn_from(self, update: Update) -> None:
         batch, shortcuts = self._drawn, self._shortcuts
-        if self._derivative is not None and self._ctx.batch is not batch:  # it may have targets of another kind
+        if self._derivative is not None and self.ctx.batch is not batch:  # it may have targets of another kind
             self._settle_losses()
             self._derivative = shortcuts = None
         if shortcuts is None or (self._is_watched and shortcuts.are_stale()):
-            shortcuts = self._take_shortcuts()
+            shortcuts = self.take_shortcuts()
         if self._derivative is None or not shortcuts.replays:
             self._settle_losses()
             super()._learn_from(update)
@@ -106,14 +113,14 @@ class FastStep(PlainStep):
         if self._shortcuts is None or self._shortcuts.adam is None:
             super()._optimize()
         else:
-            self._shortcuts.adam.step()
+            step_together([self._shortcuts.adam])
 
     def _gathered(self, updates: Sequence[Update]) -> Iterator[tuple[Sequence[Tensor], Tensor, Tensor, Tensor | None]]:
         """The arguments of `_replay` for each update."""
         assert self._derivative is not None
-        for start in range(0, len(updates), self._steps_at_once):
-            parts = [update[0] for update in updates[start : start + self._steps_at_once]]
-            batch, sizes = self._ctx.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
+        for start in range(0, len(updates), self.steps_at_once):
+            parts = [update[0] for update in updates[start : start + self.steps_at_once]]
+            batch, sizes = self.ctx.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
             inputs = zip(*(tensor.split(sizes) for tensor in batch.x), strict=True)
             weights = repeat(None) if batch.weights is None else batch.weights.split(sizes)
             yield from zip(
@@ -122,13 +129,13 @@ class FastStep(PlainStep):
 
     def _replay(self, inputs: Sequence[Tensor], target: Tensor, goal: Tensor, weights: Tensor | None) -> None:
         assert self._shortcuts is not None
-        if len(self._pending) == self._steps_at_once:
+        if len(self._pending) == self.steps_at_once:
             self._settle_losses()
         self._pending.append((self._shortcuts.replay(inputs, goal, weights), target, weights))
 
     def _show(self, batch: Batch) -> None:
         """Let callbacks read the latest step, as under the plain one."""
-        ctx = self._ctx
+        ctx = self.ctx
         ctx.batch, ctx.y_hats = batch, aligned(self._pending[-1][0], ctx.task_train)
         ctx.loss = ctx.loss_of(ctx.y_hats, batch)
 
@@ -139,6 +146,6 @@ class FastStep(PlainStep):
         outputs, targets, weights = zip(*self._pending, strict=True)
         output, target = torch.cat(outputs), torch.cat(targets)
         batch = Batch((), target, None if weights[0] is None else torch.cat(weights), target[:0])
-        self._losses.append((self._ctx.loss_of(output, batch), len(output)))
+        self._losses.append((self.ctx.loss_of(output, batch), len(output)))
         self._outputs += [output] if self._keeps_outputs else []
         self._pending.clear()

@@ -17,7 +17,7 @@ class PlainStep:
 
     def __init__(self, ctx: Context, reason: str = "") -> None:
         self.description = f"plain: {reason}" if reason else "plain"
-        self._ctx = ctx
+        self.ctx = ctx
         self._network: Callable[..., Any] = torch.compile(ctx.network) if ctx.settings.compile else ctx.network
         self._weights: list[torch.Tensor] = list(ctx.parameters.values())  # those that autograd gives a gradient
         self._clipped = self._weights
@@ -32,7 +32,7 @@ class PlainStep:
 
     def __call__(self, update: Update) -> None:
         """Train on the rows of one update."""
-        ctx = self._ctx
+        ctx = self.ctx
         ctx.batch = self._batch(update[0])
         ctx.fire("on_batch_begin")
         self._learn_from(update)
@@ -42,20 +42,20 @@ class PlainStep:
 
     def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
         """The epoch's loss, and the outputs for its rows if they were to be kept."""
-        return self._ctx.overall_loss(self._losses), self._outputs
+        return self.ctx.overall_loss(self._losses), self._outputs
 
     def release(self) -> None:
         """Leave the network and the optimizer as ordinary ones."""
 
     def _batch(self, rows: torch.Tensor) -> Batch:
-        return self._ctx.train.batch(rows)
+        return self.ctx.train.batch(rows)
 
     def _learn_from(self, update: Update) -> None:
-        self._ctx.loss = self._backward(update, self._keeps_outputs)
-        self._losses.append((self._ctx.loss, sum([rows.shape[0] for rows in update])))
+        self.ctx.loss = self._backward(update, self._keeps_outputs)
+        self._losses.append((self.ctx.loss, sum([rows.shape[0] for rows in update])))
 
     def _backward(self, update: Update, keeps_outputs: bool) -> torch.Tensor:
-        ctx = self._ctx
+        ctx = self.ctx
         for weight in self._weights:
             weight.grad = None
         losses = []
@@ -72,36 +72,38 @@ class PlainStep:
         return losses[0] if len(losses) == 1 else torch.stack(losses).sum()
 
     def _forward(self, batch: Batch) -> Any:
-        if self._ctx.settings.precision == "float32":
+        if self.ctx.settings.precision == "float32":
             return self._network(*batch.x)
-        with torch.autocast(self._ctx.device.type, torch.bfloat16):
+        with torch.autocast(self.ctx.device.type, torch.bfloat16):
             output = self._network(*batch.x)
         return output.float() if isinstance(output, torch.Tensor) else output
 
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
         """A batch's loss as its part of the update's."""
-        return loss if len(update) == 1 else loss * self._ctx.share_of(len(rows), sum(map(len, update)))
+        return loss if len(update) == 1 else loss * self.ctx.share_of(len(rows), sum(map(len, update)))
 
     def _update(self, update: Update) -> None:
-        if self._clips:
-            self._clip()
+        self.clip()
         if self._needs_closure:
-            self._ctx.optimizer.step(lambda: self._again(update))  # type: ignore[arg-type, return-value]
+            self.ctx.optimizer.step(lambda: self._again(update))  # type: ignore[arg-type, return-value]
         else:
             self._optimize()
 
     def _optimize(self) -> None:
-        self._ctx.optimizer.step()
+        self.ctx.optimizer.step()
 
     def _again(self, update: Update) -> torch.Tensor:
         if len(update) > 1:
-            self._ctx.batch = None
+            self.ctx.batch = None
         loss = self._backward(update, keeps_outputs=False)
-        self._clip()
+        self.clip()
         return loss
 
-    def _clip(self) -> None:
-        settings = self._ctx.settings
+    def clip(self) -> None:
+        """Limit the gradients, if that is asked for."""
+        if not self._clips:
+            return
+        settings = self.ctx.settings
         if settings.clip_value is not None:
             torch.nn.utils.clip_grad_value_(self._clipped, settings.clip_value)
         if settings.clip_norm is not None:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torchpipes.training.internals import is_watched
 from torchpipes.training.steps import rules  # noqa: F401 (importing declares them)
 from torchpipes.training.steps.masks import Masks
-from torchpipes.training.steps.tape import Backward, Tape, new_buffer, rule_for
+from torchpipes.training.steps.tape import Backward, Rule, Tape, new_buffer, rule_for
 
 
 class Division:
@@ -35,11 +35,18 @@ class Division:
         self.inputs = list(dict.fromkeys(source for node in self.tail for source in node.args if source not in tail))
         self._front_nodes = [node for node in nodes if node not in tail]
         self._arguments = arguments
+        self.has_front = self._front_nodes != arguments
+
+    def record(self, tape: Tape, node: Node, *xs: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+        """Record a layer of the tail."""
+        rule = rule_for(self.tail[node])
+        assert rule is not None
+        return rule(tape, self.tail[node], *xs)
 
     @cached_property
     def front(self) -> Callable[..., Sequence[torch.Tensor]]:
         """From the network's inputs to the tail's. It shares the network's layers."""
-        if self._front_nodes == self._arguments:
+        if not self.has_front:
             positions = [self._arguments.index(node) for node in self.inputs]
             return lambda *tensors: [tensors[position] for position in positions]
         graph = torch.fx.Graph()
@@ -57,16 +64,23 @@ class Program:
     gradients are then in their `grad`, which must exist, and those of the inputs are in `input_grads`.
     """
 
-    def __init__(self, division: Division, like: Sequence[torch.Tensor], masks: Masks, learns: bool = True) -> None:
+    def __init__(
+        self,
+        division: Division,
+        like: Sequence[torch.Tensor],
+        masks: Masks,
+        learns: bool = True,
+        record: Rule | None = None,
+    ) -> None:
         tape = Tape(masks)
         self._inputs = [new_buffer(tensor.shape) for tensor in like]
         values: dict[Any, torch.Tensor] = dict(zip(division.inputs, self._inputs, strict=True))
         needs_grad = {node: tensor.requires_grad for node, tensor in zip(division.inputs, like, strict=True)}
         backwards: dict[Node, Backward] = {}
         for node, layer in division.tail.items():
-            record = rule_for(layer)
-            assert record is not None
-            values[node], backwards[node] = record(tape, layer, *(values[source] for source in node.args))
+            values[node], backwards[node] = (record or division.record)(
+                tape, node, *(values[source] for source in node.args)
+            )
             is_trainable = learns and any(weight.requires_grad for weight in layer.parameters())
             needs_grad[node] = is_trainable or any(needs_grad[source] for source in node.args)
         self._forward = tape.cut()

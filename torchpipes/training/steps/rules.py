@@ -1,6 +1,7 @@
 """How to record the layers that tabular networks are mostly made of. All others run under autograd."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,14 +84,19 @@ def _flatten(tape: Tape, layer: nn.Flatten, x: Tensor) -> Recorded:
 def _dropout(tape: Tape, layer: nn.Dropout, x: Tensor) -> Recorded:
     if not (layer.training and layer.p):
         return _identity(tape, layer, x)
-    p, shape, draw, mask = layer.p, x.shape, tape.masks.next, x
+    return record_masking(tape, x, partial(tape.masks.next, layer.p, x.shape))
+
+
+def record_masking(tape: Tape, x: Tensor, draw: Callable[[], Tensor]) -> Recorded:
+    """The rule for multiplying by a mask that is drawn anew in each pass."""
+    mask = x
 
     def drop(out: Tensor) -> None:
         nonlocal mask
-        mask = draw(p, shape)
+        mask = draw()
         torch.mul(x, mask, out=out)
 
-    return tape.result(shape, drop), lambda dy, _: [tape.result(shape, lambda out: torch.mul(dy, mask, out=out))]
+    return tape.result(x.shape, drop), lambda dy, _: [tape.result(x.shape, lambda out: torch.mul(dy, mask, out=out))]
 
 
 def _is_usual_batch_norm(layer: nn.BatchNorm1d) -> bool:

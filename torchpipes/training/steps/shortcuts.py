@@ -15,6 +15,7 @@ from torchpipes.training.steps.derivatives import Derivative
 from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.program import Division, Program
 from torchpipes.training.steps.substitutes import substitute
+from torchpipes.training.steps.tape import Rule
 
 _MAX_PROGRAMS = 4  # a fit has two batch sizes, unless a layer's output size depends on the data
 
@@ -27,8 +28,8 @@ class Shortcuts:
         updated: All weights, those in a flat buffer as one.
     """
 
-    def __init__(self, ctx: Context, masks: Masks, derivative: Derivative | None) -> None:
-        self._ctx, self._masks, self._derivative = ctx, masks, derivative
+    def __init__(self, ctx: Context, masks: Masks, derivative: Derivative | None, room: Tensor | None = None) -> None:
+        self.ctx, self._masks, self._derivative = ctx, masks, derivative
         self._undo = ExitStack()
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
         can_divide = derivative is not None and isinstance(ctx.network, torch.fx.GraphModule)
@@ -40,7 +41,7 @@ class Shortcuts:
         for weight in self._steady:
             weight.grad = torch.zeros_like(weight)
         substitute((layer for layer in ctx.network.modules() if layer not in self._tail), masks, self._undo)
-        self.adam = DirectAdam(ctx.optimizer, self._steady) if DirectAdam.suits(ctx.optimizer) else None
+        self.adam = DirectAdam(ctx.optimizer, self._steady, room) if DirectAdam.suits(ctx.optimizer) else None
         self.updated: list[Tensor] = self.adam.weights if self.adam else list(ctx.parameters.values())
         if self.adam:
             self._undo.callback(self.adam.release)
@@ -62,16 +63,44 @@ class Shortcuts:
         has_other_grads = any(weight.grad is not grad for weight, grad in zip(self._steady, self._grads, strict=True))
         return has_other_grads or self._present_premises() != self._premises
 
+    @property
+    def division(self) -> Division:
+        assert self._division is not None
+        return self._division
+
+    @property
+    def derivative(self) -> Derivative:
+        assert self._derivative is not None
+        return self._derivative
+
     def replay(self, inputs: Sequence[Tensor], goal: Tensor, weights: Tensor | None) -> Tensor:
         """Give all weights their gradients for a batch, and return the network's output."""
-        division, derivative = self._division, self._derivative
-        assert division is not None and derivative is not None
+        edge = self.run_front(inputs)
+        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
+        if key not in self._programs:
+            if len(self._programs) == _MAX_PROGRAMS:
+                self._programs.clear()
+            self._programs[key] = self.plan(edge)
+        return self.run(*self._programs[key], edge, goal, weights)
+
+    def run_front(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tail's inputs."""
         for weight in self.under_autograd:
             weight.grad = None
-        edge = division.front(*inputs)
-        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
-        program, share = self._programs.get(key) or self._plan(key, edge)
-        slopes = derivative.slope(program.run_forward(edge), goal)
+        return self.division.front(*inputs)
+
+    def plan(self, edge: Sequence[Tensor], record: Rule | None = None, n_members: int = 1) -> tuple[Program, Tensor]:
+        """A program for inputs of this size, and the share that each term has in its member's loss."""
+        program, task = Program(self.division, edge, self._masks, record=record), self.ctx.task_train
+        program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
+        n_terms = len(program.output) if self.derivative.has_one_term_a_row else program.output.numel()
+        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // n_members))
+
+    def run(
+        self, program: Program, share: Tensor, edge: Sequence[Tensor], goal: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        """The tail's passes, and the front's backward pass. Returns the output."""
+        slopes = self.derivative.slope(program.run_forward(edge), goal)
         torch.mul(slopes if weights is None else slopes.mul_(weights), share, out=program.output_grad)
         for call in program.backward:
             call()
@@ -80,19 +109,8 @@ class Shortcuts:
             torch.autograd.backward([edge[position] for position in program.input_grads], grads)
         return program.output.clone()
 
-    def _plan(self, key: Any, like: Sequence[Tensor]) -> tuple[Program, Tensor]:
-        """A program for inputs of this size, and the share that each term has in the loss."""
-        assert self._division is not None and self._derivative is not None
-        if len(self._programs) == _MAX_PROGRAMS:
-            self._programs.clear()
-        program, task = Program(self._division, like, self._masks), self._ctx.task_train
-        program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
-        n_terms = len(program.output) if self._derivative.has_one_term_a_row else program.output.numel()
-        self._programs[key] = program, program.output.new_tensor(self._ctx.share_of(1, n_terms))
-        return self._programs[key]
-
     def _present_premises(self) -> list[Any]:
-        network, optimizer = self._ctx.network, self._ctx.optimizer
+        network, optimizer = self.ctx.network, self.ctx.optimizer
         return [
             (network, is_watched(network), list(network.modules())),
             [(id(weight), weight.data_ptr(), weight.requires_grad) for weight in network.parameters()],
