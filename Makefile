@@ -21,6 +21,7 @@ docs: .venv/installed
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/training.py small medium --no-peers --threads 1 --options plain compile bfloat16
 	$(BIN)/python benchmarks/prediction.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/tables.py

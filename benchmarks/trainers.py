@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import torchpipes as tp
 from torchpipes import po
+from torchpipes.training.hardware import flushing_denormals
 
 
 def loss_function(workload):
@@ -38,9 +39,10 @@ def torchpipes(workload, **values):
 
 
 def hand_tuned(workload):
-    """Slices of tensors that are shuffled once an epoch, and fused Adam."""
+    """Slices of tensors that are shuffled once an epoch, fused Adam, and denormals flushed."""
     data, held_out, criterion = tensors(workload), tensors(workload, seed=1), loss_function(workload)
 
+    @flushing_denormals()
     def fit():
         network, best = workload.module(), (torch.inf, None)
         optimizer = torch.optim.Adam(network.parameters(), fused=True)

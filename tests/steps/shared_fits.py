@@ -1,9 +1,10 @@
 """The fits of test_distributed.py. As a script under torchrun, each process stores its results."""
 
 import os
-import pickle
 import sys
 from pathlib import Path
+
+import cloudpickle
 
 import torchpipes as tp
 from tests.steps.fits import fit, hidden, make_task
@@ -24,6 +25,9 @@ def main(folder):
     results = {name: fit(hidden(), **values) for name, values in LIKE_ONE_PROCESS.items()}
     noisy = hidden() >> nn("batch_norm1d") >> nn("dropout")
     results["drawn seed"] = fit(noisy, seed=None, validate=0.2)
+    noise = tp.torch_callback("noise", on_after_backward=lambda ctx: ctx.network.head.bias.grad.normal_())
+    stop = tp.torch_callback("stop", on_epoch_end=lambda ctx: setattr(ctx, "terminate", rank == "1"))
+    results["meddled"] = fit(noisy, callbacks=[noise, stop])
     results["whole"] = fit(noisy, epochs=4)
     fit(noisy, epochs=2, callbacks=t_clbk("checkpoint", path=folder / f"written by {rank}"))
     results["resumed"] = fit(noisy, epochs=4, resume=folder / "written by 0")
@@ -32,7 +36,7 @@ def main(folder):
         fit(hidden(), make_task("multiclass").filter(range(30 + int(rank))))
     except tp.TrainingError as error:
         results["mismatch"] = str(error)
-    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    (folder / f"{rank}.pickle").write_bytes(cloudpickle.dumps(results))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_two_processes_equal_one_on_the_same_batches(ranks, name):
     assert_same_fit(ranks[0][name], fit(hidden(), **LIKE_ONE_PROCESS[name]))
 
 
-@pytest.mark.parametrize("name", [*LIKE_ONE_PROCESS, "drawn seed"])
+@pytest.mark.parametrize("name", [*LIKE_ONE_PROCESS, "drawn seed", "meddled"])
 def test_both_processes_end_with_the_same_model(ranks, name):
     assert_identical(ranks[0][name], ranks[1][name])
 

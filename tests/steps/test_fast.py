@@ -3,7 +3,9 @@ import pickle
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
+import torch.utils.checkpoint
 from hypothesis import given, settings, strategies as st
 
 import torchpipes as tp
@@ -217,12 +219,42 @@ def _new_layer(ctx):
     ctx.network.tanh = torch.nn.Softsign()
 
 
+def _new_loss(ctx):
+    ctx.loss_fn = torch.nn.CrossEntropyLoss(label_smoothing=0.5) if ctx.epoch > 1 else ctx.loss_fn
+
+
+def _extra_update(ctx):
+    ctx.optimizer.step()
+
+
+def _wrap_update(ctx):
+    ctx.optimizer.step = lambda: [type(ctx.optimizer).step(ctx.optimizer) for _ in range(2)]
+
+
+def _new_head(ctx):
+    if ctx.global_step == 3:
+        ctx.network.head = torch.nn.Linear(8, 3)
+        ctx.optimizer.add_param_group({"params": ctx.network.head.parameters()})
+
+
+def _ignore_a_row(ctx):
+    ctx.batch.y[0] = -100
+
+
+def _renormalise(ctx):
+    ctx.optimizer.zero_grad()
+    ctx.network.head.weight.data = ctx.network.head.weight.data.renorm(2, 0, 0.3)
+
+
 ANY_TIME = [_freeze, _swap_weight, _hook_layer, _hook_gradient, _new_optimizer, _freeze_norm, _steer_by_loss]
-ANY_TIME += [_forget_moments, _change_setting, _new_layer]
+ANY_TIME += [_forget_moments, _change_setting, _new_layer, _new_loss, _wrap_update, _new_head, _renormalise]
 MEDDLING = [
     *((stage, meddle) for stage in ("on_epoch_begin", "on_batch_begin", "on_batch_end") for meddle in ANY_TIME),
-    *(("on_after_backward", meddle) for meddle in (_replace_gradient, _scale_gradient, _swap_weight, _new_optimizer)),
-    *(("on_batch_begin", meddle) for meddle in (_soften_targets, _edit_batch)),
+    *(
+        ("on_after_backward", meddle)
+        for meddle in (_replace_gradient, _scale_gradient, _swap_weight, _new_optimizer, _extra_update)
+    ),
+    *(("on_batch_begin", meddle) for meddle in (_soften_targets, _edit_batch, _ignore_a_row, _extra_update)),
 ]
 
 
@@ -232,6 +264,34 @@ def test_a_callback_may_change_anything(stage, meddle):
     assert assert_matches_plain(layers, callbacks=callback, optimizer=ADAM).startswith("fast")
     with pytest.raises(AssertionError):
         assert_same_fit(fit(layers, callbacks=callback, optimizer=ADAM), fit(layers, optimizer=ADAM))
+
+
+def test_what_a_callback_keeps_behaves_as_under_the_plain_step(tmp_path):
+    def kept(step):
+        live, means, grads = {}, [], []
+        stages = {
+            "on_begin": lambda ctx: live.update(ctx.network.state_dict()),
+            "on_after_backward": lambda ctx: grads.append(ctx.network.head.weight.grad.detach()),
+            "on_batch_end": lambda ctx: means.append(live["head.weight"].mean()),
+            "on_epoch_end": lambda ctx: safetensors.torch.save_model(ctx.network, tmp_path / "weights"),
+        }
+        fit(hidden(), step=step, callbacks=tp.torch_callback("keep", **stages))
+        return means, grads
+
+    torch.testing.assert_close(kept("auto"), kept("plain"), rtol=1e-3, atol=1e-5)
+
+
+class Recomputed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = torch.nn.Dropout(0.5)
+
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(lambda x: self.dropout(x).tanh(), x, use_reentrant=False)
+
+
+def test_dropout_inside_a_users_module_is_torchs_own():
+    assert_matches_plain(hidden() >> nn("module", Recomputed, shapes_out=same_shape), optimizer=SGD)
 
 
 def test_the_network_ends_as_ordinary_modules():

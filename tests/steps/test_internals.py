@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchpipes
 from torchpipes.training import internals
@@ -90,11 +91,15 @@ def test_hooks_are_seen(register):
     assert not internals.is_watched(layer)
 
 
-def test_optimizer_hooks_are_seen():
+def test_hooks_and_replacements_of_the_optimizers_step_are_seen():
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
-    assert not internals.has_step_hooks(optimizer)
-    optimizer.register_step_post_hook(print)
-    assert internals.has_step_hooks(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for register in (optimizer.register_step_post_hook, register_optimizer_step_pre_hook):
+        assert not internals.is_step_customised(optimizer)
+        with register(print):
+            assert internals.is_step_customised(optimizer)
+    optimizer.step = print
+    assert internals.is_step_customised(optimizer)
 
 
 def test_no_other_file_calls_a_private_function_of_torch():

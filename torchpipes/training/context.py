@@ -15,6 +15,7 @@ from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
 from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
 from torchpipes.training.job import Batch, Examples, Job
+from torchpipes.training.losses import LossFunction
 from torchpipes.training.outputs import Decoder, is_linear, main_output
 from torchpipes.training.preflight import check_loss, trial_output
 from torchpipes.training.processes import share_a_fit
@@ -51,7 +52,7 @@ class Context:
         self._sums_rows = job.loss.sums_rows
         self.train = self._on_device(job.train, weights[0])
         self.valid = self._on_device(job.valid, weights[1]) if job.valid else None
-        self.loss_fn = job.loss.generate(self.task_train, self._per_row)
+        self.loss_fn = self.job_loss_fn = job.loss.generate(self.task_train, self._per_row)
         self.parameters = dict(self.network.named_parameters())
         if isinstance(self.loss_fn, torch.nn.Module):
             self.parameters.update(self.loss_fn.to(device).named_parameters(prefix="(loss)"))
@@ -120,6 +121,11 @@ class Context:
         """Whether a lower leading score is better."""
         return not self.settings.measures_valid or self.settings.measures_valid[0].minimize is not False
 
+    def weights(self) -> list[torch.Tensor]:
+        """All that may get a gradient now: a callback can add layers, and give the optimizer more."""
+        optimized = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        return list(dict.fromkeys([*self.network.parameters(), *optimized]))
+
     def count_step(self) -> None:
         """Count one more update of the weights."""
         self.step += 1
@@ -136,9 +142,9 @@ class Context:
         active = [callback for callback in self.callbacks.values() if not callback.is_passive]
         return {stage for stage in STAGES for callback in active if callback.hook(stage)}
 
-    def loss_of(self, output: Any, batch: Batch) -> torch.Tensor:
+    def loss_of(self, output: Any, batch: Batch, loss_fn: LossFunction | None = None) -> torch.Tensor:
         """The loss of a batch as one number, with its rows weighted."""
-        loss = self.loss_fn(output, batch.y)
+        loss = (self.loss_fn if loss_fn is None else loss_fn)(output, batch.y)
         if not loss.ndim:
             return loss
         if batch.weights is not None:

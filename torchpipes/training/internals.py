@@ -1,6 +1,7 @@
 """Every use of torch's private functions. tests/steps/test_internals.py pins what each is taken to do."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -75,9 +76,13 @@ def is_watched(module: torch.nn.Module) -> bool:
     return any(hooks)
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the optimizer's step runs someone's hook."""
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def is_step_customised(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer's step runs someone's hook, or was replaced by anyone but a scheduler."""
+    common = sys.modules[torch.optim.Optimizer.__module__]
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    step = vars(optimizer).get("step")
+    is_replaced = step is not None and not getattr(step, "_wrapped_by_lr_sched", False)
+    return is_replaced or any((*hooks, common._global_optimizer_pre_hooks, common._global_optimizer_post_hooks))
 
 
 def count_up(counts: Tensors) -> None:

@@ -17,6 +17,7 @@ from torchpipes.training.fitted import FittedNetwork, evaluating
 from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
+from torchpipes.training.processes import gathered
 from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.settings import auto_device
 from torchpipes.training.steps.choice import against_stacking, choose_step
@@ -94,7 +95,8 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
         if len(fits) > 1 and (obstacle := against_stacking(fits[0].ctx)):
             raise TrainingError(obstacle)
         during_fit.enter_context(using_threads(fits[0].ctx.n_threads))
-        during_fit.enter_context(flushing_denormals())
+        if jobs[0].settings.step != "plain":
+            during_fit.enter_context(flushing_denormals())
         for fit in fits:
             during_fit.callback(fit.ctx.fire, "on_exit")
         try:
@@ -174,6 +176,8 @@ def _finish_epoch(ctx: Context, step: PlainStep, updates: Sequence[Update], n_do
     named = {f"{part}.{id}": score for part, by_id in scores.items() for id, score in by_id.items()}
     ctx.records.append({"epoch": ctx.epoch, **named})
     ctx.fire("on_epoch_end")
+    if ctx.is_distributed:
+        ctx.terminate = any(gathered(ctx.terminate))
 
 
 def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Adam's update without the optimizer's own Python, on one flat buffer where that is possible."""
+"""Adam's update without the optimizer's own Python."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import add, itemgetter
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.training.internals import count_up, fused_adam, has_step_hooks, note_step
+from torchpipes.training.internals import count_up, fused_adam, is_step_customised, note_step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _LINE = 16  # values in a cache line
@@ -18,29 +18,23 @@ _Work = tuple[dict[str, Any], tuple[list[Tensor], ...]]
 class DirectAdam:
     """Works on the optimizer's own groups and state, so schedulers and checkpoints see no difference.
 
-    The `steady` weights have a gradient in every step. Until `release`, they, their gradients and their
-    moments are views of flat buffers, and so cost as much Python as one tensor. Those are cut from
-    `room`, which has `flat_size` zeros.
+    The `steady` weights keep their gradient's tensor from step to step, so their arguments are listed once.
+    Given `room`, which has `flat_size` zeros, they move there with their gradients and moments until
+    `release`, and count as one tensor. That rounds the last bit differently, so only stacks do it.
     """
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, steady: Collection[Tensor], room: Tensor | None = None
     ) -> None:
-        self._optimizer, self._steady = optimizer, steady
-        self._room = torch.zeros(flat_size(steady), dtype=torch.float32) if room is None else room
-        self._flat: list[tuple[dict[str, Any], Any, tuple[list[Tensor], ...]]] = []
+        self._optimizer, self._steady, self._room = optimizer, steady, room
+        self._listed: list[tuple[Any, _Work]] = []  # with their step counts as an array
         self._loose: list[tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]] = []
-        self.weights: list[Tensor] = []  # all that is updated, for clipping
         is_steady = set(steady)
         for group in optimizer.param_groups:
-            by_age: dict[float, list[Tensor]] = {}
-            for weight in filter(is_steady.__contains__, group["params"]):
-                by_age.setdefault(self._state(weight, group)["step"].item(), []).append(weight)
-            for weights in by_age.values():
-                self._flatten(group, weights)
+            if weights := [weight for weight in group["params"] if weight in is_steady]:
+                self._list(group, weights)
             if loose := [weight for weight in group["params"] if weight not in is_steady]:
                 self._loose.append((group, [(weight, weight.detach()) for weight in loose]))
-                self.weights += loose
         note_step(optimizer)
 
     @staticmethod
@@ -50,13 +44,15 @@ class DirectAdam:
             group.get("fused") and isinstance(group["lr"], float) and isinstance(group["betas"], tuple)
             for group in optimizer.param_groups
         )
-        return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and is_fused and not has_step_hooks(optimizer)
+        return (
+            type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and is_fused and not is_step_customised(optimizer)
+        )
 
     def counted(self) -> Iterator[_Work]:
         """Count a step for all weights that have a gradient, and give what the kernel needs for them."""
-        for group, count, tensors in self._flat:
-            count[0] += 1
-            yield group, tensors
+        for array, work in self._listed:
+            array += 1
+            yield work
         for group, pairs in self._loose:
             rows = [
                 (data, weight.grad, self._state(weight, group)) for weight, data in pairs if weight.grad is not None
@@ -70,8 +66,10 @@ class DirectAdam:
     def release(self) -> None:
         """Give each weight and its state their own memory again."""
         for weight in self._steady:
-            weight.data = weight.data.clone()
-            self._optimizer.state[weight].update({k: v.clone() for k, v in self._optimizer.state[weight].items()})
+            state = self._optimizer.state[weight]
+            state.update({name: state[name].clone() for name in state if self._room is not None or name == "step"})
+            if self._room is not None:
+                weight.data = weight.data.clone()
 
     def _state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self._optimizer.state[weight]
@@ -80,27 +78,29 @@ class DirectAdam:
             state.update({name: torch.zeros_like(weight) for name in _MOMENTS[: 2 + group["amsgrad"]]})
         return state
 
-    def _flatten(self, group: dict[str, Any], weights: list[Tensor]) -> None:
-        states = [self._optimizer.state[weight] for weight in weights]
-        flat, views = self._joined([weight.detach() for weight in weights])
-        flat.grad, grads = self._joined([torch.zeros_like(weight) for weight in weights])
-        for weight, view, grad in zip(weights, views, grads, strict=True):
-            weight.data, weight.grad = view, grad
-        shared = {"step": states[0]["step"]}
-        for name in _MOMENTS[: 2 + group["amsgrad"]]:
-            shared[name], views = self._joined([state[name] for state in states])
-            for state, view in zip(states, views, strict=True):
-                state.update({name: view, "step": shared["step"]})
-        tensors = ([flat], [flat.grad], *_moments([shared]), [shared["step"]])
-        self._flat.append((group, shared["step"].view(1).numpy().data, tensors))
-        self.weights.append(flat)
+    def _list(self, group: dict[str, Any], weights: list[Any]) -> None:
+        states = [self._state(weight, group) for weight in weights]
+        counts = torch.stack([state["step"] for state in states])
+        for state, count in zip(states, counts, strict=True):
+            state["step"] = count
+        tensors = [[weight.detach() for weight in weights], [weight.grad for weight in weights], *_moments(states)]
+        if self._room is None:
+            self._listed.append((counts.numpy(), (group, (*tensors, list(counts)))))
+            return
+        flats, views = zip(*map(self._joined, tensors), strict=True)
+        for position, (weight, state) in enumerate(zip(weights, states, strict=True)):
+            weight.data, weight.grad, *moments = (own[position] for own in views if own)
+            state.update(zip(_MOMENTS, moments, strict=False))
+        self._listed.append((counts.numpy(), (group, (*flats, [counts[0]]))))
 
-    def _joined(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """One buffer with the values of several tensors, and a view for each."""
+    def _joined(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """One buffer with the values of some tensors, if there are any, and a view for each."""
+        if not tensors or self._room is None:
+            return [], []
         sizes = list(map(_padded_size, tensors))
-        flat, self._room = self._room[: sum(sizes)].detach(), self._room[sum(sizes) :]
+        flat, self._room = self._room[: sum(sizes)], self._room[sum(sizes) :]
         parts = zip(flat.split(sizes), tensors, strict=True)
-        return flat, [part[: tensor.numel()].view_as(tensor).copy_(tensor) for part, tensor in parts]
+        return [flat], [part[: tensor.numel()].view_as(tensor).copy_(tensor) for part, tensor in parts]
 
 
 def step_together(optimizers: Sequence[DirectAdam]) -> None:

@@ -10,7 +10,7 @@ from torchpipes.training.steps.plain import PlainStep, needs_closure
 
 def choose_step(ctx: Context) -> PlainStep:
     """The step for a fit whose callbacks have begun."""
-    if ctx.is_distributed:
+    if ctx.is_distributed and ctx.settings.step != "cuda_graph":
         return DistributedStep(ctx)
     if ctx.settings.step == "plain":
         return PlainStep(ctx)
@@ -24,6 +24,8 @@ def choose_step(ctx: Context) -> PlainStep:
 
 
 def _against_capturing(ctx: Context) -> str:
+    if ctx.is_distributed:
+        return "several processes share the fit"
     if ctx.device.type != "cuda":
         return f"the device is {ctx.device}"
     settings = ctx.settings

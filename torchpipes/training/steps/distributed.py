@@ -1,7 +1,6 @@
 """One fit in several processes, on torch's DistributedDataParallel."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torchpipes.training.job import Batch
 from torchpipes.training.processes import gathered
 from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.steps.plain import PlainStep
+from torchpipes.training.steps.substitutes import is_users_code
 
 
 class DistributedStep(PlainStep):
@@ -32,28 +32,19 @@ class DistributedStep(PlainStep):
         if self._needs_closure or len(ctx.parameters) > len(list(ctx.network.parameters())):
             raise TrainingError("Neither L-BFGS nor a loss with weights can be distributed. Pass distributed=False.")
         self._local, self._trainable = self._network, [False] * len(self._weights)
-        self._during_epoch = ExitStack()
-        homes = {type(layer).__module__.partition(".")[0] for layer in ctx.network.modules()}
-        self._may_skip = not homes <= {"torch", "torchpipes"}  # a user's layer may leave weights unused
+        self._may_skip = any(map(is_users_code, ctx.network.modules()))  # it may leave weights unused
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         super().begin_epoch(updates, keeps_outputs)
-        ctx = self.ctx
-        # Dropout has to differ among the processes, while samplers and checkpoints see one common state.
-        self._during_epoch.enter_context(seeded(seed_for("network", ctx.job.seed, ctx.epoch, self._rank), ctx.device))
         self._is_split: list[bool] = []
 
     def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
-        self.release()
         for buffer in self.ctx.network.buffers():  # so that all validate alike, and stop in the same epoch
             dist.broadcast(buffer, 0)
         loss, outputs = super().end_epoch()
-        losses, parts = zip(*gathered((loss, [output.cpu() for output in outputs])), strict=True)
+        parts = gathered([output.cpu() for output in outputs])
         by_batch = zip(zip(*parts, strict=True), self._is_split, strict=self._keeps_outputs)
-        return sum(losses) / self._size, [torch.cat(batch) if is_split else batch[0] for batch, is_split in by_batch]
-
-    def release(self) -> None:
-        self._during_epoch.close()
+        return loss, [torch.cat(batch) if is_split else batch[0] for batch, is_split in by_batch]
 
     def _own(self, rows: torch.Tensor) -> torch.Tensor:
         """This process's rows. A batch too small to give each two, as batch norm needs, goes to all."""
@@ -72,7 +63,12 @@ class DistributedStep(PlainStep):
                 self._network = torch.nn.parallel.DistributedDataParallel(
                     self._local, find_unused_parameters=self._may_skip
                 )
-        return super()._backward(update, keeps_outputs)
+        ctx = self.ctx
+        # Dropout has to differ among the processes, while callbacks and samplers see one common state.
+        with seeded(seed_for("network", ctx.job.seed, ctx.global_step, self._rank), ctx.device):
+            loss = super()._backward(update, keeps_outputs)
+        dist.all_reduce(loss)
+        return loss / self._size
 
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
         own = self._own(rows)

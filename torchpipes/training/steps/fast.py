@@ -1,14 +1,16 @@
 """The default step on a CPU. It is the plain step with the shortcuts that the network allows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchpipes.training.batches import Update
-from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
+from torchpipes.training.internals import change_count
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import step_together
@@ -19,6 +21,7 @@ from torchpipes.training.steps.shortcuts import Shortcuts
 
 _MAX_STEPS_AT_ONCE = 128  # whose rows are gathered, and whose loss is computed, in one call
 _MAX_VALUES_AT_ONCE = 2**18
+_MAX_STALE = 3  # steps in a row; planning anew for each costs more than autograd
 
 
 class FastStep(PlainStep):
@@ -33,8 +36,7 @@ class FastStep(PlainStep):
         self.description = "fast"
         self.masks = Masks()
         self._shortcuts: Shortcuts | None = None
-        self._watched = ctx.watched_stages()
-        self._is_watched = bool(self._watched & STEP_STAGES)
+        self._stale_in_a_row = 0
         settings, data = ctx.settings, ctx.train
         is_simple = settings.accumulate == 1 and not settings.batch_sampler and settings.precision == "float32"
         self._derivative = (
@@ -47,6 +49,8 @@ class FastStep(PlainStep):
         super().begin_epoch(updates, keeps_outputs)
         self.masks.restart([self.ctx.job.seed, self.ctx.epoch])
         self._pending: list[tuple[Tensor, Tensor, Tensor | None]] = []  # outputs, targets and weights without a loss
+        if self.ctx.loss_fn is not self.ctx.job_loss_fn:
+            self._stop_replaying()
         shortcuts = self._shortcuts or self.take_shortcuts()
         self._feed = self._gathered(updates) if shortcuts.replays and not self._is_watched else None
 
@@ -76,33 +80,47 @@ class FastStep(PlainStep):
         if self._shortcuts is not None:
             self._shortcuts.release()
         self._shortcuts = None
-        self._weights = self._clipped = list(self.ctx.parameters.values())
 
     def take_shortcuts(self, room: Tensor | None = None) -> Shortcuts:
-        """Look at the network anew. `room` is where its flat buffers go."""
+        """Look at the network anew. `room` is where its weights go if it is in a stack."""
         self.release()
-        shortcuts = self._shortcuts = Shortcuts(self.ctx, self.masks, self._derivative, room)
-        self._weights, self._clipped = shortcuts.under_autograd, shortcuts.updated
-        self.description = f"fast: {shortcuts.description}"
-        return shortcuts
+        self._shortcuts = Shortcuts(self.ctx, self.masks, self._derivative, room)
+        self.description = f"fast: {self._shortcuts.description}"
+        return self._shortcuts
 
     def _batch(self, rows: Tensor) -> Batch:
         self._drawn = super()._batch(rows)
         return self._drawn
 
     def _learn_from(self, update: Update) -> None:
-        batch, shortcuts = self._drawn, self._shortcuts
-        if self._derivative is not None and self.ctx.batch is not batch:  # it may have targets of another kind
-            self._settle_losses()
-            self._derivative = shortcuts = None
-        if shortcuts is None or (self._is_watched and shortcuts.are_stale()):
-            shortcuts = self.take_shortcuts()
+        batch = self._drawn
+        if self._is_watched:
+            self._follow_callbacks(batch)
+        shortcuts = self._shortcuts or self.take_shortcuts()
         if self._derivative is None or not shortcuts.replays:
             self._settle_losses()
             super()._learn_from(update)
             return
         self._replay(batch.x, batch.y, self._derivative.goal(batch.y), batch.weights)
         self._show(batch)
+
+    def _follow_callbacks(self, batch: Batch) -> None:
+        is_stale = self._shortcuts is not None and self._shortcuts.are_stale()
+        self._stale_in_a_row = (self._stale_in_a_row + 1) * is_stale
+        has_other_targets = self.ctx.batch is not batch or change_count(batch.y) > 0
+        if has_other_targets or self.ctx.loss_fn is not self.ctx.job_loss_fn or self._stale_in_a_row > _MAX_STALE:
+            self._stop_replaying()
+        if is_stale:
+            self.release()
+
+    def _stop_replaying(self) -> None:
+        if self._derivative is not None:
+            self._derivative = None
+            self.release()
+
+    def _forward(self, batch: Batch) -> Any:
+        with self._shortcuts.substitutes if self._shortcuts else nullcontext():
+            return super()._forward(batch)
 
     def _update(self, update: Update) -> None:
         if "on_after_backward" in self._watched and self._shortcuts is not None and self._shortcuts.are_stale():
@@ -146,6 +164,6 @@ class FastStep(PlainStep):
         outputs, targets, weights = zip(*self._pending, strict=True)
         output, target = torch.cat(outputs), torch.cat(targets)
         batch = Batch((), target, None if weights[0] is None else torch.cat(weights), target[:0])
-        self._losses.append((self.ctx.loss_of(output, batch), len(output)))
+        self._losses.append((self.ctx.loss_of(output, batch, self.ctx.job_loss_fn), len(output)))
         self._outputs += [output] if self._keeps_outputs else []
         self._pending.clear()

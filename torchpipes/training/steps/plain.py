@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchpipes.training.batches import Update
+from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
@@ -19,13 +20,16 @@ class PlainStep:
         self.description = f"plain: {reason}" if reason else "plain"
         self.ctx = ctx
         self._network: Callable[..., Any] = torch.compile(ctx.network) if ctx.settings.compile else ctx.network
-        self._weights: list[torch.Tensor] = list(ctx.parameters.values())  # those that autograd gives a gradient
-        self._clipped = self._weights
+        self._watched = ctx.watched_stages()
+        self._is_watched = bool(self._watched & STEP_STAGES)
+        self._weights = ctx.weights()
         self._clips = ctx.settings.clip_value is not None or ctx.settings.clip_norm is not None
         self._needs_closure = needs_closure(ctx.optimizer)
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         """Prepare for an epoch's updates."""
+        if self._watched:
+            self._weights = self.ctx.weights()
         self._losses: list[tuple[torch.Tensor, int]] = []
         self._outputs: list[torch.Tensor] = []
         self._keeps_outputs = keeps_outputs
@@ -35,6 +39,8 @@ class PlainStep:
         ctx = self.ctx
         ctx.batch = self._batch(update[0])
         ctx.fire("on_batch_begin")
+        if self._is_watched:
+            self._weights = ctx.weights()
         self._learn_from(update)
         ctx.fire("on_after_backward")
         self._update(update)
@@ -105,9 +111,9 @@ class PlainStep:
             return
         settings = self.ctx.settings
         if settings.clip_value is not None:
-            torch.nn.utils.clip_grad_value_(self._clipped, settings.clip_value)
+            torch.nn.utils.clip_grad_value_(self._weights, settings.clip_value)
         if settings.clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_(self._clipped, settings.clip_norm)
+            torch.nn.utils.clip_grad_norm_(self._weights, settings.clip_norm)
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,20 +1,20 @@
 """The shortcuts that suit a network and its optimizer as they are at one moment."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
-from torchpipes.training.internals import has_step_hooks, is_watched
+from torchpipes.training.internals import is_watched
 from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import DirectAdam
 from torchpipes.training.steps.derivatives import Derivative
 from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.program import Division, Program
-from torchpipes.training.steps.substitutes import substitute
+from torchpipes.training.steps.substitutes import Substitutes
 from torchpipes.training.steps.tape import Rule
 
 _MAX_PROGRAMS = 4  # a fit has two batch sizes, unless a layer's output size depends on the data
@@ -23,29 +23,28 @@ _MAX_PROGRAMS = 4  # a fit has two batch sizes, unless a layer's output size dep
 class Shortcuts:
     """A replayed tail, faster methods for the other layers, and direct Adam. `release` undoes them.
 
-    Attributes:
-        under_autograd: The weights whose gradients autograd gives.
-        updated: All weights, those in a flat buffer as one.
+    If callbacks watch the steps, nothing that they can see is shared or stays replaced between passes.
     """
 
     def __init__(self, ctx: Context, masks: Masks, derivative: Derivative | None, room: Tensor | None = None) -> None:
         self.ctx, self._masks, self._derivative = ctx, masks, derivative
-        self._undo = ExitStack()
+        self._is_watched = bool(ctx.watched_stages() & STEP_STAGES)
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
         can_divide = derivative is not None and isinstance(ctx.network, torch.fx.GraphModule)
         self._division = Division(ctx.network) if can_divide else None  # type: ignore[arg-type]
         self._tail = dict.fromkeys(self._division.tail.values() if self._division else ())
         self.replays = bool(self._tail)
-        self._steady = {weight: None for layer in self._tail for weight in layer.parameters() if weight.requires_grad}
-        self.under_autograd: list[Tensor] = [w for w in ctx.parameters.values() if w not in self._steady]
-        for weight in self._steady:
+        steady = [weight for layer in self._tail for weight in layer.parameters() if weight.requires_grad]
+        for weight in () if self._is_watched else steady:
             weight.grad = torch.zeros_like(weight)
-        substitute((layer for layer in ctx.network.modules() if layer not in self._tail), masks, self._undo)
-        self.adam = DirectAdam(ctx.optimizer, self._steady, room) if DirectAdam.suits(ctx.optimizer) else None
-        self.updated: list[Tensor] = self.adam.weights if self.adam else list(ctx.parameters.values())
-        if self.adam:
-            self._undo.callback(self.adam.release)
-        self._grads = [weight.grad for weight in self._steady]
+        self.adam = None
+        if DirectAdam.suits(ctx.optimizer):
+            self.adam = DirectAdam(ctx.optimizer, [] if self._is_watched else steady, room)
+        self._grads: dict[Tensor, Any] = {
+            weight: torch.zeros_like(weight) if self._is_watched else weight.grad for weight in steady
+        }
+        self.under_autograd = [weight for weight in ctx.weights() if weight not in self._grads]
+        self.substitutes = Substitutes(ctx.network, masks, but=self._tail)
         self._premises = self._present_premises()
 
     @property
@@ -56,12 +55,12 @@ class Shortcuts:
 
     def release(self) -> None:
         """Leave the network and the optimizer as ordinary ones."""
-        self._undo.close()
+        if self.adam:
+            self.adam.release()
 
     def are_stale(self) -> bool:
         """Whether someone changed what the shortcuts rest on."""
-        has_other_grads = any(weight.grad is not grad for weight, grad in zip(self._steady, self._grads, strict=True))
-        return has_other_grads or self._present_premises() != self._premises
+        return self._present_premises() != self._premises
 
     @property
     def division(self) -> Division:
@@ -77,17 +76,27 @@ class Shortcuts:
         """Give all weights their gradients for a batch, and return the network's output."""
         edge = self.run_front(inputs)
         key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
+        if self._is_watched:  # a plan looks for the gradients' buffers here
+            for weight, buffer in self._grads.items():
+                weight.grad = buffer
         if key not in self._programs:
             if len(self._programs) == _MAX_PROGRAMS:
                 self._programs.clear()
             self._programs[key] = self.plan(edge)
-        return self.run(*self._programs[key], edge, goal, weights)
+        output = self.run(*self._programs[key], edge, goal, weights)
+        if self._is_watched:
+            for weight, buffer in self._grads.items():
+                weight.grad = buffer.clone()
+        return output
 
     def run_front(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """The tail's inputs."""
         for weight in self.under_autograd:
             weight.grad = None
-        return self.division.front(*inputs)
+        if not self.division.has_front:
+            return self.division.front(*inputs)
+        with self.substitutes:
+            return self.division.front(*inputs)
 
     def plan(self, edge: Sequence[Tensor], record: Rule | None = None, n_members: int = 1) -> tuple[Program, Tensor]:
         """A program for inputs of this size, and the share that each term has in its member's loss."""
@@ -119,13 +128,6 @@ class Shortcuts:
                 (is_watched(layer), [value for value in vars(layer).values() if not isinstance(value, Tensor | dict)])
                 for layer in self._tail
             ],
-            [grad.data_ptr() for grad in self._grads if grad is not None],
-            (
-                optimizer,
-                has_step_hooks(optimizer),
-                [(id(group), len(group["params"])) for group in optimizer.param_groups],
-            ),
-            [[one.data_ptr() for one in optimizer.state.get(weight, {}).values()] for weight in self._steady]
-            if self.adam
-            else None,
+            (optimizer, DirectAdam.suits(optimizer)),
+            [(id(group), *map(id, group["params"])) for group in optimizer.param_groups],
         ]

@@ -1,7 +1,6 @@
-"""Faster forward methods for layers that run under autograd, wherever in the network they are."""
+"""Faster forward methods for layers that run under autograd."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -15,25 +14,41 @@ from torchpipes.training.steps.masks import Masks, can_draw
 _MANY_ROWS, _MANY_CHANNELS = 2**20, 8
 
 
-class _Substitute(partial[Tensor]):
-    def __reduce__(self) -> Any:  # a copy that a callback makes of the network gets the usual method
-        layer = self.args[0]
-        return partial, (type(layer).forward, layer)
+class Substitutes:
+    """Inside a `with` block, the layers have their faster methods.
+
+    Layers inside a user's module keep theirs: it may run them again for a gradient, or under `torch.func`.
+    """
+
+    def __init__(self, network: nn.Module, masks: Masks, but: Container[nn.Module] = ()) -> None:
+        self._methods: dict[nn.Module, Callable[..., Tensor]] = {}
+        for layer in _outside_users_code(network):
+            if layer in but or "forward" in vars(layer):
+                continue
+            if type(layer) is nn.Dropout and can_draw(layer.p) and not layer.inplace:
+                self._methods[layer] = partial(_dropout, layer, masks)
+            elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
+                self._methods[layer] = partial(_linear, layer)
+            elif type(layer) is nn.MaxPool2d and not layer.return_indices:
+                self._methods[layer] = partial(_max_pool, layer)
+
+    def __enter__(self) -> None:
+        for layer, method in self._methods.items():
+            vars(layer)["forward"] = method
+
+    def __exit__(self, *error: object) -> None:
+        for layer in self._methods:
+            vars(layer).pop("forward", None)
 
 
-def substitute(layers: Iterable[nn.Module], masks: Masks, until: ExitStack) -> None:
-    """Give these layers their faster methods, until the stack closes."""
-    for layer in layers:
-        forward: Callable[..., Tensor] | None = None
-        if type(layer) is nn.Dropout and can_draw(layer.p) and not layer.inplace:
-            forward = _Substitute(_dropout, layer, masks)
-        elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
-            forward = _Substitute(_linear, layer)
-        elif type(layer) is nn.MaxPool2d and not layer.return_indices:
-            forward = _Substitute(_max_pool, layer)
-        if forward is not None and "forward" not in vars(layer):
-            vars(layer)["forward"] = forward
-            until.callback(vars(layer).pop, "forward")
+def is_users_code(module: nn.Module) -> bool:
+    """Whether a module's class is neither torch's nor ours."""
+    return type(module).__module__.partition(".")[0] not in ("torch", "torchpipes")
+
+
+def _outside_users_code(network: nn.Module) -> list[nn.Module]:
+    inside = {layer for module in network.modules() if is_users_code(module) for layer in module.modules()}
+    return [layer for layer in network.modules() if layer not in inside]
 
 
 def _dropout(layer: nn.Dropout, masks: Masks, input: Tensor) -> Tensor:
