@@ -45,6 +45,10 @@ from .errors import (
     ShapeError as ShapeError,
     TrainingError as TrainingError,
 )
+from .evaluation.bagging import bagging as bagging
+from .evaluation.resampling import benchmark as benchmark, resample as resample
+from .evaluation.results import BenchmarkResult as BenchmarkResult, ResampleResult as ResampleResult
+from .evaluation.tuning import TuneResult as TuneResult, auto_tuner as auto_tuner, tune as tune
 from .graph.channel import NO_OP as NO_OP, Channel as Channel
 from .graph.descriptor import (
     ModelDescriptor as ModelDescriptor,
@@ -57,6 +61,7 @@ from .graph.torch_op import PipeOpTorch as PipeOpTorch
 from .interop.source import to_source as to_source
 from .learners.learner import Learner as Learner, as_learner as as_learner
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
+from .params.tuning import to_tune as to_tune
 from .pipeops.conformance import check_pipeop as check_pipeop
 from .pipeops.custom import pipeop_torch as pipeop_torch
 from .pipeops.layers.activations import GEGLU as GEGLU, ReGLU as ReGLU

@@ -1,7 +1,7 @@
 """Splitting a task's rows. Splits are stratified for classification and keep groups together."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic
@@ -191,3 +191,59 @@ class Bootstrap(Resampling):
             drawn = [rng.choice(pool, max(round(self.param_vals.ratio * len(pool)), 1)) for pool in pools]
             copies = np.bincount(np.concatenate(drawn), minlength=len(units.sizes))[units.of_row]
             yield np.arange(task.nrow).repeat(copies), np.flatnonzero(copies == 0)
+
+
+@mlr_resamplings.builtin
+class TimeSeries(Resampling):
+    """Trains on earlier rows and tests on those that follow. The task's rows, or its groups, are in order of time."""
+
+    default_id = "time_series"
+
+    class Params(params.Params):
+        folds: Annotated[int, pydantic.Field(ge=2)] = 5
+        test_size: pydantic.PositiveInt | None = pydantic.Field(
+            None, description="By default, one of `folds + 1` parts."
+        )
+        max_train_size: pydantic.PositiveInt | None = pydantic.Field(None, description="Makes the window slide.")
+        gap: pydantic.NonNegativeInt = pydantic.Field(0, description="Rows or groups left out before each test part.")
+
+    def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
+        from sklearn.model_selection import TimeSeriesSplit
+
+        values = dict(self.param_vals)
+        units = _Units.of(task, values["folds"] + 1)
+        in_time = np.argsort(np.unique(units.of_row, return_index=True)[1])
+        try:
+            pairs = list(TimeSeriesSplit(values.pop("folds"), **values).split(in_time))
+        except ValueError as error:
+            raise DataError(f"The task {task.id!r} is too short for {self!r}: {error}") from None
+        for pair in pairs:
+            yield [np.flatnonzero(np.isin(units.of_row, in_time[part])) for part in pair]
+
+
+def _row_sets(sets: Any) -> list[list[int]]:
+    arrays = [np.asarray(rows) for rows in sets] if isinstance(sets, Iterable) else []
+    if not arrays or any(rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" for rows in arrays):
+        raise ValueError("input should have a non-empty list of row ids for each split")
+    return [rows.tolist() for rows in arrays]
+
+
+@mlr_resamplings.builtin
+class Custom(Resampling):
+    """Your own splits: `rsmp("custom", train_sets=[ids, ...], test_sets=[ids, ...])`."""
+
+    default_id = "custom"
+
+    class Params(params.Params):
+        train_sets: Annotated[list[Any], pydantic.BeforeValidator(_row_sets)]
+        test_sets: Annotated[list[Any], pydantic.BeforeValidator(_row_sets)]
+
+        @pydantic.model_validator(mode="after")
+        def _in_pairs(self) -> Any:
+            if len(self.train_sets) != len(self.test_sets):
+                raise ValueError(f"there are {len(self.train_sets)} train_sets for {len(self.test_sets)} test_sets")
+            return self
+
+    def _positions(self, task: Task, rng: np.random.Generator) -> Iterator[Sequence[Array]]:
+        for pair in zip(self.param_vals.train_sets, self.param_vals.test_sets, strict=True):
+            yield [task._positions(rows) for rows in pair]

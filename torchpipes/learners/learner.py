@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
+from torchpipes.params.tuning import refuse_tokens
 from torchpipes.pipeops.model import (
     CallbacksLike,
     LossLike,
@@ -143,6 +144,7 @@ class Learner(params.Configurable):
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
         """All of training but the loop: the job, and the graph with its preprocessing fitted."""
         require_task(task)
+        refuse_tokens(self.param_set.values, self.id)
         task = task.filter(row_ids)
         task.check_trainable()
         graph, schema = self.graph.clone(), task.schema()
@@ -172,6 +174,12 @@ class Learner(params.Configurable):
         trained = self._result()
         prediction: Prediction = trained.graph.predict(trained.schema.conform(data))[0]
         return prediction
+
+    def untrained(self) -> Self:
+        """A copy without the model."""
+        twin = self.clone()
+        twin._trained = None
+        return twin
 
     def plot_history(self) -> Figure:
         """The loss and the measures by epoch."""
@@ -222,13 +230,26 @@ class GraphLearner(Learner):
         yield from super()._slots()
 
 
-def as_learner(graph: GraphLike | Learner, **arguments: Any) -> Learner:
-    """A learner from a copy of a graph that ends in a model op.
+@runtime_checkable
+class Estimator(Protocol):
+    """What has scikit-learn's interface."""
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any: ...
+    def get_params(self) -> dict[str, Any]: ...
+
+
+def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Learner:
+    """A learner from a copy of a graph that ends in a model op, or of a scikit-learn estimator.
 
     Arguments are `id`, parameter values, and `loss`, `optimizer` and `callbacks` for a graph without such ops.
+    An estimator takes `preprocess`: a graph, None, or "auto" for `ppl("robustify")` where a table needs it.
     """
     if isinstance(graph, Learner):
         return graph.clone(**arguments)
+    if isinstance(graph, Estimator):
+        from torchpipes.learners.estimator import SklearnLearner
+
+        return SklearnLearner(graph, **arguments)
     return GraphLearner(graph=graph, **arguments)
 
 

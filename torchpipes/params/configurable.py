@@ -7,6 +7,7 @@ from torchpipes.errors import ParamError, suggestion
 from torchpipes.params import schema
 from torchpipes.params.param_set import ParamSet, Slot
 from torchpipes.params.schema import ParamVals, check_values, format_values
+from torchpipes.params.tuning import check_tunable
 
 _RESERVED = frozenset({"id", "param_vals", "shapes_in", "task", "self", "keys"})
 
@@ -76,7 +77,7 @@ class Configurable:
     def param_vals(self) -> ParamVals:
         """The object's own parameter values, with defaults. Raises if a required one is not set."""
         if self._checked is None:
-            checked = check_values(self._schema(), self._values, self._id)
+            checked = check_tunable(self._schema(), self._values, self._id)
             if isinstance(checked, ParamError):
                 raise checked
             self._checked = checked

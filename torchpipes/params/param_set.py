@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from pydantic.fields import FieldInfo
 
 from torchpipes.errors import ParamError, suggestion
-from torchpipes.params.schema import ParamVals, check_values, describe_type, short_repr
+from torchpipes.params.schema import ParamVals, describe_type, short_repr
+from torchpipes.params.tuning import check_tunable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +85,7 @@ class ParamSet:
                 own.pop(slot.name, None)
             else:
                 own[slot.name] = _detached(value)
-        checked = [check_values(owner._schema(), own, owner.id) for owner, own in updated.items()]
+        checked = [check_tunable(owner._schema(), own, owner.id) for owner, own in updated.items()]
         for (owner, own), result in zip(updated.items(), checked, strict=True):
             owner._values = own
             owner._checked = result if isinstance(result, ParamVals) else None

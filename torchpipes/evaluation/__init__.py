@@ -1,0 +1,1 @@
+"""Many fits at once: resampling, benchmarks, tuning and bagging."""

@@ -1,0 +1,95 @@
+"""A learner whose members train on the folds of a cross-validation, and predict together."""
+
+import copy
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pydantic
+
+from torchpipes import params
+from torchpipes.data.column import Array
+from torchpipes.data.prediction import Prediction
+from torchpipes.data.task import Task
+from torchpipes.evaluation.fits import requests_for
+from torchpipes.evaluation.resampling import to_learner
+from torchpipes.evaluation.runner import Runner
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.wrapper import Wrapper
+from torchpipes.registry.lookups import rsmp
+
+
+class _Bag(NamedTuple):
+    members: list[Learner]
+    out_of_fold: Prediction
+
+
+class Bagging(Wrapper):
+    """The mean prediction of `members`. It has their learner's parameters, and `oof_prediction`."""
+
+    class Config(params.Params):
+        learner: Annotated[Learner, pydantic.BeforeValidator(to_learner)]
+        folds: Annotated[int, pydantic.Field(ge=2)] = 8
+        repeats: pydantic.PositiveInt = 1
+        n_jobs: int = 1
+        stack: bool = True
+
+    @property
+    def members(self) -> list[Learner]:
+        """The trained learners, one a fold."""
+        return list(self._fit_result().members)
+
+    @property
+    def oof_prediction(self) -> Prediction:
+        """For each training row, the prediction of the members that did not train on it."""
+        prediction: Prediction = self._fit_result().out_of_fold
+        return prediction
+
+    def _default_id(self) -> str:
+        return f"{self.config.learner.id}.bagged"
+
+    def _make_parts(self) -> dict[str, Any]:
+        return {"": self.config.learner.clone()}
+
+    def _fit(self, task: Task, seed: int) -> _Bag:
+        config, member = self.config, self._parts[""].clone(seed="random")  # each gets a seed of its own
+        splits = rsmp("repeated_cv", folds=config.folds, repeats=config.repeats).split(task, seed)
+        runner = Runner(config.n_jobs, config.stack, member.param_set.values.get("progress"), keeps_models=True)
+        members, predictions = [], []
+        for number, fit in enumerate(runner.run(requests_for(member, task, splits, seed), "bagging")):
+            if fit.error is not None:
+                fit.error.add_note(f"This happened in member {number} of the bag.")
+                raise fit.error
+            assert fit.learner is not None and fit.prediction is not None
+            members.append(fit.learner)
+            predictions.append(fit.prediction)
+        values = _mean_by_row([split.test for split in splits], predictions, task.row_ids)
+        return _Bag(members, _like(predictions[0], task.without_features(), values))
+
+    def _predict(self, data: Any) -> Prediction:
+        first, *others = self.members
+        prediction = first.predict_newdata(data)
+        total = sum((member.predict_newdata(data).values for member in others), prediction.values)
+        return _like(prediction, prediction.task, total / (len(others) + 1))
+
+
+def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
+    """A learner that averages one member for each fold of a cross-validation. The members train as a stack.
+
+    Other arguments are `repeats`, `n_jobs`, `stack`, `id` and the learner's parameters. With `validate="test"`,
+    each member stops early on the fold that it leaves out.
+    """
+    return Bagging(learner, folds, **arguments)
+
+
+def _mean_by_row(tested: list[Array], predictions: list[Prediction], row_ids: Array) -> Array:
+    ids, values = np.concatenate(tested), np.concatenate([np.asarray(one.values) for one in predictions])
+    totals = np.zeros((ids.max() + 1, *values.shape[1:]))
+    np.add.at(totals, ids, values)
+    return np.asarray((totals[row_ids].T / np.bincount(ids)[row_ids]).T)
+
+
+def _like(prediction: Prediction, task: Task, values: Any) -> Prediction:
+    """A prediction of the same kind, and with the same threshold."""
+    twin = copy.copy(prediction)
+    twin.task, twin.values = task, values
+    return twin

@@ -1,0 +1,254 @@
+"""`tune` and `auto_tuner`."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+
+import pandas as pd
+import pydantic
+from pydantic import PositiveFloat, PositiveInt
+
+from torchpipes import params
+from torchpipes.data.measures import Measure
+from torchpipes.data.prediction import Prediction
+from torchpipes.data.splits import Resampling, Split
+from torchpipes.data.task import Task
+from torchpipes.errors import ParamError, TrainingError
+from torchpipes.evaluation.resampling import checked_seed, splits_of, to_learner
+from torchpipes.evaluation.results import measures_or_default
+from torchpipes.evaluation.runner import Runner
+from torchpipes.evaluation.space import SearchSpace
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.wrapper import SeedParams, Wrapper, own_seed
+from torchpipes.params.schema import check_values, format_values
+from torchpipes.params.tuning import TuneToken
+from torchpipes.registry.lookups import rsmp
+
+if TYPE_CHECKING:
+    from torchpipes.evaluation.study import Record
+    from torchpipes.figures import Figure
+
+_BATCH_SIZES = {"random": 32, "grid": 32, "tpe": 8}  # TPE learns only between batches
+
+
+class SearchOptions(params.Params):
+    n_evals: PositiveInt | None = None
+    timeout: PositiveFloat | None = None
+    method: Literal["random", "grid", "tpe"] = "random"
+    resolution: Annotated[int, pydantic.Field(ge=2)] = 5
+    batch_size: PositiveInt | None = None
+    prune: bool = False
+    n_jobs: int = 1
+    stack: bool = True
+    progress: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_an_end(self) -> Any:
+        if self.method != "grid" and self.n_evals is None and self.timeout is None:
+            raise ValueError("the search needs a budget: pass n_evals, or timeout in seconds")
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TuneResult:
+    """The outcome of a search.
+
+    Attributes:
+        best_params, best_score: The best candidate's values, and its mean score.
+        learner: An untrained learner with those values.
+        archive: One row a candidate: its values, each measure's mean, `status`, `n_splits`, `seconds`, `step`, `error`.
+    """
+
+    best_params: dict[str, Any]
+    best_score: float
+    learner: Learner
+    archive: pd.DataFrame
+    measure: Measure
+    seed: int
+    _tokens: dict[str, TuneToken]
+
+    def plot(self) -> Figure:
+        """The scores in the order of the search, and against each parameter."""
+        from torchpipes.evaluation.plots import plot_search
+
+        return plot_search(self.archive, self._tokens, self.measure.id, bool(self.measure.minimize))
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self.archive["status"].value_counts().items())
+        return f"<TuneResult: {counts}>\n  {self.measure.id}={self.best_score:.4g} at {format_values(self.best_params)}"
+
+
+def tune(
+    task: Task,
+    learner: Any,
+    resampling: Resampling | str,
+    measures: Any = None,
+    *,
+    n_evals: int | None = None,
+    timeout: float | None = None,
+    method: Literal["random", "grid", "tpe"] = "random",
+    resolution: int = 5,
+    batch_size: int | None = None,
+    prune: bool = False,
+    storage: str | Path | None = None,
+    seed: int | None = None,
+    n_jobs: int = 1,
+    stack: bool = True,
+    progress: bool | None = None,
+) -> TuneResult:
+    """Search the learner's `to_tune` parameters for the best resampled score. All candidates get the same splits.
+
+    Args:
+        measures: The measure to optimise, or a list in which it comes first. By default, the task's.
+        n_evals, timeout: The number of candidates, and the seconds after which no more are started.
+        resolution: The number of values that a grid takes from each range.
+        batch_size: Candidates that are drawn and trained together. By default 32, or 8 for TPE.
+        prune: After a third of the splits, drop the candidates that are worse than the median.
+        storage: The path of an SQLite file, or a database URL. The same call continues or joins that search.
+        seed, n_jobs, stack, progress: As for `resample`. With a storage, the seed is 0 by default.
+    """
+    given = {name: value for name, value in locals().items() if name in SearchOptions.model_fields}
+    from torchpipes.evaluation.search import Search
+    from torchpipes.evaluation.study import Study, opened
+
+    options = check_values(SearchOptions, given, "tune")
+    if isinstance(options, ParamError):
+        raise options
+    seed = checked_seed(0 if seed is None and storage is not None else seed)
+    space, splits = SearchSpace(to_learner(learner)), splits_of(task, resampling, seed)
+    chosen = _checked_measures(measures, task)
+    if prune and len(splits) < 2:
+        raise ParamError('Pruning happens between splits, so it needs several, as from rsmp("cv", folds=3).')
+    identity = {} if storage is None else _identity(task, space, splits, chosen, f"{method} {resolution}", seed)
+    with opened(storage, bool(chosen[0].minimize), identity) as stored:
+        study = Study(stored, space, method, resolution, seed)
+        search = Search(study, space, task, splits, chosen, seed, Runner(n_jobs, stack, progress), prune)
+        search.run(options.n_evals, options.timeout, options.batch_size or _BATCH_SIZES[method])
+        records = study.finished()
+    _report_failures(records, search.first_error)
+    return _result(records, space, chosen, seed)
+
+
+class _Tuned(NamedTuple):
+    result: TuneResult
+    learner: Learner
+
+
+class _Tuner(params.Params):
+    learner: Annotated[Learner, pydantic.BeforeValidator(to_learner)]
+    resampling: Annotated[Resampling, pydantic.BeforeValidator(lambda given: rsmp(given))]
+    measures: Any = None
+
+
+class AutoTuner(Wrapper):
+    """Tunes on its training rows, and then trains on all of them. It keeps `tuning_result` and `learner`."""
+
+    Params = SeedParams
+
+    class Config(SearchOptions, _Tuner):  # pydantic puts the last base's fields first
+        pass
+
+    @property
+    def tuning_result(self) -> TuneResult:
+        """The search on the training rows."""
+        result: TuneResult = self._fit_result().result
+        return result
+
+    @property
+    def learner(self) -> Learner:
+        """The learner that was trained with the best values."""
+        learner: Learner = self._fit_result().learner
+        return learner
+
+    def _default_id(self) -> str:
+        return f"{self.config.learner.id}.tuned"
+
+    def _fit(self, task: Task, seed: int) -> _Tuned:
+        result = tune(task, **self.config, seed=seed)
+        learner = result.learner.clone()
+        if own_seed(learner) is None:
+            learner.param_set["seed"] = seed
+        return _Tuned(result, learner.train(task))
+
+    def _predict(self, data: Any) -> Prediction:
+        return self.learner.predict_newdata(data)
+
+
+def auto_tuner(learner: Any, resampling: Resampling | str, measures: Any = None, **options: Any) -> AutoTuner:
+    """A learner that tunes itself. Resampling it is nested resampling. The options are `tune`'s, less `storage`."""
+    tuner = AutoTuner(learner, resampling, measures, **options)
+    SearchSpace(tuner.config.learner)  # raises now if it cannot be searched
+    return tuner
+
+
+def _checked_measures(measures: Any, task: Task) -> list[Measure]:
+    chosen = measures_or_default(measures, type(task).default_measure)
+    for measure in chosen:
+        measure.check_task(task)
+    if chosen[0].minimize is None:
+        raise ParamError(
+            f"Tuning needs a direction for {chosen[0].id}: pass as_measure(metric, minimize=True) or False."
+        )
+    return chosen
+
+
+def _identity(
+    task: Task, space: SearchSpace, splits: list[Split], measures: list[Measure], method: str, seed: int
+) -> dict[str, str]:
+    """What must stay the same for stored scores to be comparable with new ones."""
+    values = {name: value for name, value in space.learner.param_set.values.items() if not name.endswith("progress")}
+    texts = {
+        "task": f"{task.id} {task.feature_types} {pd.util.hash_pandas_object(task.truth(), index=False).sum()}",
+        "learner": f"{space.learner.id} {space.learner.config} {sorted(values.items())}",
+        "splits": " ".join(hashlib.sha256(part.tobytes()).hexdigest() for split in splits for part in split),
+        "measures": repr(measures),
+        "method": method,
+        "seed": str(seed),
+    }
+    stable = {name: re.sub(r"0x[0-9a-fA-F]+", "", text) for name, text in texts.items()}
+    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in stable.items()}
+
+
+def _report_failures(records: list[Record], first_error: Exception | None) -> None:
+    if not any(record.status == "complete" for record in records):
+        first = next((record.error for record in records if record.error), None)
+        raise TrainingError(
+            f"None of the {len(records)} candidates finished. The first error: {first}"
+        ) from first_error
+    if errors := [record.error for record in records if record.status == "failed"]:
+        message = f"{len(errors)} of {len(records)} candidates failed; see the archive. The first: {errors[0]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _result(records: list[Record], space: SearchSpace, measures: list[Measure], seed: int) -> TuneResult:
+    from torchpipes.evaluation.search import mean_score
+
+    values = [space.values(record.codes) for record in records]
+    for record, own in zip(records, values, strict=True):
+        if space.stops_early and record.best_epoch is not None:
+            own[space.epochs_name] = record.best_epoch
+    names = dict.fromkeys([*space.tokens, *(name for own in values for name in own)])
+    rows = [
+        {
+            **{name: own.get(name) for name in names},
+            **{measure.id: mean_score(record, measure.id) for measure in measures},
+            "status": record.status,
+            "n_splits": len(record.scores.get(measures[0].id, [])),
+            "seconds": record.seconds,
+            "step": record.step,
+            "error": record.error,
+        }
+        for record, own in zip(records, values, strict=True)
+    ]
+    archive = pd.DataFrame(rows, pd.Index([record.number for record in records], name="candidate"))
+    scores = archive[measures[0].id]
+    best = int(scores.argmin() if measures[0].minimize else scores.argmax())
+    learner = space.learner_with(values[best])
+    if space.stops_early:  # the epochs are known now, so all rows can train
+        learner.configure(validate=None, patience=0, measures_valid=())
+    return TuneResult(values[best], float(scores.iloc[best]), learner, archive, measures[0], seed, space.tokens)

@@ -1,0 +1,56 @@
+"""Running pieces of work here, or on joblib's workers."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import joblib
+import torch
+
+from torchpipes.errors import ParamError
+from torchpipes.training.hardware import using_threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_ONE_AT_A_TIME = threading.Lock()  # fits seed the global generators, which the threads of a worker share
+_this_thread = threading.local()
+
+
+def worker_count(n_jobs: int) -> int:
+    """How many workers `n_jobs` stands for. A worker starts no workers of its own."""
+    if not isinstance(n_jobs, int) or not n_jobs:
+        raise ParamError(f"n_jobs must be a number of processes, or -1 for one a core, got {n_jobs!r}.")
+    return 1 if n_jobs == 1 or getattr(_this_thread, "is_worker", False) else int(joblib.effective_n_jobs(n_jobs))
+
+
+def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iterator[tuple[int, R | Exception]]:
+    """Each piece's position and result, as they finish. A piece that kills its worker gets an exception."""
+    n_threads = max(torch.get_num_threads() // max(min(worker_count(n_jobs), len(pieces)), 1), 1)
+
+    def results(positions: Sequence[int]) -> Any:
+        parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
+        return parallel(joblib.delayed(_in_worker)(work, pieces[at], at, n_threads) for at in positions)
+
+    pending = dict.fromkeys(range(len(pieces)))
+    try:
+        for position, result in results(list(pending)):
+            del pending[position]
+            yield position, result
+    except Exception:
+        # One dead process takes the whole pool down. Alone, each piece shows whether it was the cause.
+        for position in pending:
+            try:
+                [(_, result)] = results([position])
+            except Exception as error:
+                result = error
+            yield position, result
+
+
+def _in_worker(work: Callable[[T], R], piece: T, position: int, n_threads: int) -> tuple[int, R]:
+    with _ONE_AT_A_TIME, using_threads(min(n_threads, torch.get_num_threads())):
+        _this_thread.is_worker = True
+        try:
+            return position, work(piece)
+        finally:
+            _this_thread.is_worker = False

@@ -1,0 +1,151 @@
+"""Any scikit-learn estimator as a learner."""
+
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pydantic
+import sklearn.base
+import torch
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+from torchpipes import params
+from torchpipes.data.column import NUMBERS, Array
+from torchpipes.data.prediction import Prediction, PredictionClassif, PredictionMultilabel
+from torchpipes.data.task import Task
+from torchpipes.data.task_types import TaskClassif, TaskRegr
+from torchpipes.errors import DataError
+from torchpipes.graph.graph import Graph, as_graph
+from torchpipes.learners.wrapper import SeedParams, Wrapper
+from torchpipes.registry.lookups import po, ppl
+from torchpipes.training.randomness import seed_for, seeded
+
+
+class _Fitted(NamedTuple):
+    estimator: Any
+    preprocessing: Graph
+    schema: Task
+
+
+@cache
+def _untyped_params(names: tuple[str, ...]) -> type[params.Params]:
+    field = (Any, pydantic.Field(None, description="By default, the estimator's own."))
+    fields: dict[str, Any] = {name.replace("__", "."): field for name in names if name != "seed"}
+    return pydantic.create_model("Params", __base__=SeedParams, **fields)
+
+
+def _unfitted(estimator: Any) -> Any:
+    if isinstance(estimator, type) or not hasattr(estimator, "predict"):
+        raise ValueError("input should be an object with fit and predict, such as RandomForestClassifier()")
+    return sklearn.base.clone(estimator)
+
+
+def _preprocessing(given: Any) -> Any:
+    return given if given is None or isinstance(given, str) else as_graph(given)
+
+
+class SklearnLearner(Wrapper):
+    """A scikit-learn classifier or regressor. Its parameters are the learner's; `estimator` is the fitted copy."""
+
+    class Config(params.Params):
+        estimator: Annotated[Any, pydantic.AfterValidator(_unfitted)]
+        preprocess: Annotated[Graph | Literal["auto"] | None, pydantic.BeforeValidator(_preprocessing)] = "auto"
+
+    @property
+    def estimator(self) -> Any:
+        """The fitted estimator."""
+        return self._fit_result().estimator
+
+    def _default_id(self) -> str:
+        return type(_last_step(self.config.estimator)[1]).__name__
+
+    def _schema(self) -> type[params.Params]:
+        if "_names" not in vars(self):
+            self._names = tuple(self.config.estimator.get_params())
+        return _untyped_params(self._names)
+
+    def _fit(self, task: Task, seed: int) -> _Fitted:
+        values = {name.replace(".", "__"): value for name, value in self.param_set.values.items() if name != "seed"}
+        estimator = sklearn.base.clone(_unfitted(self.config.estimator).set_params(**values))
+        self._check_task(task)
+        own_seed = seed_for("network", seed)
+        unseeded = [name for name, v in estimator.get_params().items() if name.endswith("random_state") and v is None]
+        estimator.set_params(**dict.fromkeys(unseeded, own_seed))
+        preprocessing = self._preprocessing_for(task)
+        with seeded(own_seed):
+            [prepared] = preprocessing.train(task)
+            estimator.fit(_features(prepared), _target(prepared), **self._weights(estimator, prepared))
+        return _Fitted(estimator, preprocessing, task.schema())
+
+    def _predict(self, data: Any) -> Prediction:
+        estimator, preprocessing, schema = self._fit_result()
+        [task] = preprocessing.predict(schema.conform(data))
+        if not task.nrow:
+            raise DataError("The data have no rows to predict.")
+        features, task = _features(task), task.without_features()
+        if isinstance(task, TaskRegr):
+            return task.prediction(torch.tensor(estimator.predict(features)).reshape(task.nrow, -1))
+        if isinstance(task, TaskClassif):
+            return PredictionClassif(task, _class_probabilities(estimator, features, task))
+        return PredictionMultilabel(task, _label_probabilities(estimator, features))
+
+    def _check_task(self, task: Task) -> None:
+        estimator = self.config.estimator
+        is_other_kind = sklearn.base.is_classifier if isinstance(task, TaskRegr) else sklearn.base.is_regressor
+        if task.task_type not in ("classif", "multilabel", "regr") or is_other_kind(estimator):
+            raise DataError(f"{self.id} is not for {task.task_type!r} tasks such as {task.id!r}.")
+
+    def _preprocessing_for(self, task: Task) -> Graph:
+        chosen = self.config.preprocess
+        if chosen == "auto":
+            is_plain = all(kind in NUMBERS for kind in task.feature_types.values()) and not any(
+                task.missings().values()
+            )
+            chosen = None if is_plain or isinstance(self.config.estimator, Pipeline) else ppl("robustify")
+        return as_graph(chosen or po("nop"))
+
+    def _weights(self, estimator: Any, task: Task) -> dict[str, Array]:
+        if task.weights is None:
+            return {}
+        prefix, last = _last_step(estimator)
+        if not has_fit_parameter(last, "sample_weight"):
+            raise DataError(f"The task has row weights, but {self.id} takes no sample_weight.")
+        return {f"{prefix}sample_weight": task.weights.copy()}
+
+
+def _last_step(estimator: Any) -> tuple[str, Any]:
+    """What predicts in the end, and the prefix of its arguments."""
+    if isinstance(estimator, Pipeline):
+        return f"{estimator.steps[-1][0]}__", estimator.steps[-1][1]
+    return "", estimator
+
+
+def _features(task: Task) -> pd.DataFrame:
+    return task.data(cols=task.feature_names)
+
+
+def _target(task: Task) -> Array:
+    if isinstance(task, TaskClassif):
+        labels: Array = np.asarray(task.class_names)[task.known_class_codes()]
+        return labels
+    target = task.encode_target().squeeze(1).numpy()
+    return target if isinstance(task, TaskRegr) else target.astype(int)
+
+
+def _class_probabilities(estimator: Any, features: pd.DataFrame, task: TaskClassif) -> Array:
+    """One column for each class of the task, also for those that the training rows lacked."""
+    labels = np.asarray(task.class_names)
+    if not hasattr(estimator, "predict_proba"):
+        return np.asarray(estimator.predict(features)[:, None] == labels, dtype=float)
+    return np.asarray(estimator.predict_proba(features) @ (estimator.classes_[:, None] == labels), dtype=float)
+
+
+def _label_probabilities(estimator: Any, features: pd.DataFrame) -> Array:
+    if not hasattr(estimator, "predict_proba"):
+        return np.asarray(estimator.predict(features), dtype=float).reshape(len(features), -1)
+    found = estimator.predict_proba(features)
+    if isinstance(found, list):  # one table for each label
+        return np.column_stack([table @ values for table, values in zip(found, estimator.classes_, strict=True)])
+    return np.asarray(found, dtype=float)
