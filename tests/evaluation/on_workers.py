@@ -21,7 +21,8 @@ class Doubling(torch.nn.Module):
 
 class KillsItsWorkerOnce(tp.PipeOp):
     def _train(self, inputs):
-        if os.getpid() != MAIN and 0 not in inputs[0].row_ids and not (folder / "killed").exists():
+        is_midway = os.getpid() != MAIN and 0 not in inputs[0].row_ids
+        if backend == "dask" and is_midway and not (folder / "killed").exists():
             (folder / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return inputs

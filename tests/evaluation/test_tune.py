@@ -103,7 +103,7 @@ def test_early_stopping_finds_the_epochs():
     tuned = tp.tune(IRIS, learner, CV, n_evals=5, seed=1)
     fitted = tp.resample(IRIS, learner.clone(epochs=12), CV, seed=1, store_models=True).learners
     epochs = round(np.mean([one.model.best_epoch for one in fitted]))
-    assert list(tuned.best_params.values()) == [epochs] and len(tuned.archive) == 1
+    assert tuned.best_params == {"epochs": epochs} and len(tuned.archive) == 1
     assert tuned.learner.train(IRIS).history.shape == (epochs, 2)
 
 

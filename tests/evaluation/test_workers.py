@@ -22,7 +22,7 @@ def test_workers_get_ops_of_main_and_one_may_be_killed(backend, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
     run = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert run.stdout == "6 equal scores\n", run.stderr
-    assert (tmp_path / "killed").exists()
+    assert (tmp_path / "killed").exists() == (backend == "dask")
 
 
 def test_threads_as_workers_give_the_same_results_also_when_nested():

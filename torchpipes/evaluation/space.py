@@ -37,7 +37,7 @@ class SearchSpace:
         if self._max_epochs and (isinstance(learner, Wrapper) or not _is_validated(learner)):
             raise ParamError("Tuning epochs by early stopping needs one network with validate or patience set.")
         self.stops_early = bool(self._max_epochs) or validates_on_test(learner)
-        self.epochs_name = next((name for name, slot in self._slots.items() if slot.name == "epochs"), "epochs")
+        self.epochs_name = next((name for name in self.tokens if self._slots[name].name == "epochs"), "epochs")
 
     def draw(self, choose: Callable[[str], Any]) -> Codes:
         """A candidate. `choose` is asked for the code of each active parameter, those that steer the graph first."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import joblib
@@ -26,20 +27,22 @@ def worker_count(n_jobs: int) -> int:
 
 def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iterator[tuple[int, R | Exception]]:
     """Each piece's position and result, as they finish. A piece that kills its worker gets an exception."""
-    n_threads = max(torch.get_num_threads() // max(min(worker_count(n_jobs), len(pieces)), 1), 1)
+    n_workers = max(min(worker_count(n_jobs), len(pieces)), 1)
+    n_threads = max(torch.get_num_threads() // n_workers, 1)
 
     def results(positions: Sequence[int]) -> Any:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
         return parallel(joblib.delayed(_in_worker)(work, pieces[at], at, n_threads) for at in positions)
 
     pending = dict.fromkeys(range(len(pieces)))
-    try:
-        for position, result in results(list(pending)):
+    while pending:
+        with suppress(Exception):  # it comes again below
+            for position, result in results(list(pending)):
+                del pending[position]
+                yield position, result
+        # One dead process takes the whole pool down. Alone, each piece that was running shows if it was the cause.
+        for position in list(pending)[:n_workers]:
             del pending[position]
-            yield position, result
-    except Exception:
-        # One dead process takes the whole pool down. Alone, each piece shows whether it was the cause.
-        for position in pending:
             try:
                 [(_, result)] = results([position])
             except Exception as error:
