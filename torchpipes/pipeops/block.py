@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import reduce
+from numbers import Integral
 from typing import Annotated, Any
 
 import pydantic
@@ -66,9 +67,10 @@ class Block(PipeOp):
         return outer(self._inner.input, "input"), outer(self._inner.output, "output")
 
     def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
+        n_blocks = self.param_vals.n_blocks
         if self._n_ops() > _MAX_OPS:
             raise GraphError(f"The copies would have {self._n_ops():,} ops; the limit is {_MAX_OPS:,}.")
-        if not self.param_vals.n_blocks:
+        if not n_blocks:
             return self._passed_through(inputs)
         is_variadic = self.input[0].name == VARARG
         if self.param_vals.n_blocks > 1 and len(self.output) not in (1, len(self.input)) and not is_variadic:
@@ -77,7 +79,7 @@ class Block(PipeOp):
                 'End the inner graph with an op such as nn("merge_sum").'
             )
         items = inputs
-        for number in range(self.param_vals.n_blocks):
+        for number in range(n_blocks):
             items = self._copy(number).flow(items if len(items) > 1 else items[0], lambda op, given: op.train(given))
         return items
 
@@ -86,7 +88,8 @@ class Block(PipeOp):
 
     def _n_ops(self) -> int:
         inner = self._inner.pipeops.values()
-        n_blocks: int = self.param_set.values.get("n_blocks", 1)
+        given = self.param_set.values.get("n_blocks")
+        n_blocks = int(given) if isinstance(given, Integral) else 1  # an inner block may get its count from trafo
         return n_blocks * sum(op._n_ops() if isinstance(op, Block) else 1 for op in inner)
 
     def _copy(self, number: int) -> Graph:

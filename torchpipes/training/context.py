@@ -15,6 +15,7 @@ from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
 from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
 from torchpipes.training.job import Batch, Examples, Job
+from torchpipes.training.losses import LossFunction
 from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.preflight import check_loss, trial_output
 from torchpipes.training.processes import share_a_fit
@@ -51,7 +52,7 @@ class Context:
         self._sums_rows = job.loss.sums_rows
         self.train = self._on_device(job.train, weights[0])
         self.valid = self._on_device(job.valid, weights[1]) if job.valid else None
-        self.loss_fn = job.loss.generate(self.task_train, self._per_row)
+        self.loss_fn = self.job_loss_fn = job.loss.generate(self.task_train, self._per_row)
         self.parameters = dict(self.network.named_parameters())
         if isinstance(self.loss_fn, torch.nn.Module):
             self.parameters.update(self.loss_fn.to(device).named_parameters(prefix="(loss)"))
@@ -67,8 +68,8 @@ class Context:
             max(meter.largest // n_trial_rows, *(one[0].numel() for one in job.train.inputs)), self.batches.batch_size
         )
         n_weights = sum(weight.numel() for weight in self.parameters.values())
-        work_per_row = max(meter.work // n_trial_rows, n_weights)
-        self.n_threads: int = self.settings.num_threads or threads_for(work_per_row * self.batches.batch_size)
+        self.work_per_step = max(meter.work // n_trial_rows, n_weights) * self.batches.batch_size
+        self.n_threads: int = self.settings.num_threads or threads_for(self.work_per_step)
         self.total_epochs: int = self.settings.epochs
         self.steps_per_epoch = len(self.batches)
         self.total_steps = self.total_epochs * self.steps_per_epoch
@@ -79,7 +80,7 @@ class Context:
         self.loss: torch.Tensor | None = None
         self.last_scores_train: dict[str, float] | None = None
         self.last_scores_valid: dict[str, float] | None = None
-        self.terminate = False
+        self.terminate = self.has_stepped = False
         self.step_description = ""
         self.records: list[dict[str, float]] = []
         self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
@@ -120,6 +121,17 @@ class Context:
         """Whether a lower leading score is better."""
         return not self.settings.measures_valid or self.settings.measures_valid[0].minimize is not False
 
+    def weights(self) -> list[torch.Tensor]:
+        """All that may get a gradient now: a callback can add layers, and give the optimizer more."""
+        optimized = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        return list(dict.fromkeys([*self.network.parameters(), *optimized]))
+
+    def count_step(self) -> None:
+        """Count one more update of the weights."""
+        self.step += 1
+        self.global_step += 1
+        self.has_stepped = True
+
     def fire(self, stage: str) -> None:
         """Run the callbacks of a stage."""
         for hook in self._hooks[stage]:
@@ -130,9 +142,9 @@ class Context:
         active = [callback for callback in self.callbacks.values() if not callback.is_passive]
         return {stage for stage in STAGES for callback in active if callback.hook(stage)}
 
-    def loss_of(self, output: Any, batch: Batch) -> torch.Tensor:
+    def loss_of(self, output: Any, batch: Batch, loss_fn: LossFunction | None = None) -> torch.Tensor:
         """The loss of a batch as one number, with its rows weighted."""
-        loss = self.loss_fn(output, batch.y)
+        loss = (self.loss_fn if loss_fn is None else loss_fn)(output, batch.y)
         if not loss.ndim:
             return loss
         if batch.weights is not None:

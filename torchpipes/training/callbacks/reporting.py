@@ -97,5 +97,9 @@ def default_progress(wanted: bool | None) -> list[TorchCallback]:
     """The bar that a fit gets unasked: after two seconds, and only where a person is watching."""
     if wanted is not None:
         return [Progress()] if wanted else []
-    is_watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-    return [Progress(delay=2)] if is_watched else []
+    return [Progress(delay=2)] if someone_is_watching() else []
+
+
+def someone_is_watching() -> bool:
+    """Whether this runs in a terminal or a notebook."""
+    return (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
