@@ -1,6 +1,7 @@
 """Whole cross-validations and searches on one core: stacked, one by one, and skorch under scikit-learn."""
 
 import argparse
+import logging
 from functools import partial
 
 import torch
@@ -62,28 +63,54 @@ def searches(name, epochs):
     }
 
 
+def beside_pytabkit(name, epochs):
+    """Its folds are vectorised too. It validates each epoch on the left-out fold, so here both do."""
+    from pytabkit import RealMLP_TD_S_Classifier
+
+    workload = WORKLOADS[name]
+    (x, _, y), held_out = workload.arrays(), workload.task(seed=1)
+    task, learner = workload.task(), our_learner(workload).configure(epochs=epochs, validate="test")
+    network = {
+        "hidden_sizes": list(workload.hidden),
+        "act": "relu",
+        "p_drop": workload.dropout,
+        "add_front_scale": False,
+    }
+    theirs = RealMLP_TD_S_Classifier(
+        device="cpu", n_threads=1, n_cv=10, n_epochs=epochs, batch_size=workload.batch_size, random_state=1, **network
+    )
+    x_test, _, y_test = workload.arrays(seed=1)
+    return {
+        "stacked": lambda: tp.bagging(learner, folds=10).train(task).predict(held_out).score("classif.acc"),
+        "pytabkit": lambda: theirs.fit(x, y).score(x_test, y_test),
+    }
+
+
 def row(what, make, name, epochs, repeats):
     scores = {}
     rivals = {who: lambda who=who, run=run: scores.update({who: run()}) for who, run in make(name, epochs).items()}
     seconds = medians(rivals, repeats)
     cells = [f"{time:.2f} s ({scores[who]:.2f})" for who, time in seconds.items()]
-    gains = [f"{seconds[who] / seconds['stacked']:.1f}" for who in ("one by one", "skorch")]
+    gains = [f"{seconds[who] / seconds['stacked']:.1f}" for who in list(seconds)[1:]]
     return [what, f"{name}, {epochs} epochs", *cells, *gains]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     repeats = parser.parse_args().repeats
     torch.set_num_threads(1)
-    for run in cross_validations("tiny", 1).values():
+    logging.disable(logging.INFO)
+    for run in (*cross_validations("tiny", 1).values(), *beside_pytabkit("tiny", 1).values()):
         run()
     cases = [
         *(("10 folds", cross_validations, *case) for case in (("tiny", 100), ("small", 10), ("medium", 2))),
-        *((f"{N_CANDIDATES} candidates x 3 folds", searches, *case) for case in (("tiny", 50), ("small", 3))),
+        *((f"{N_CANDIDATES} candidates x 3 folds", searches, *case) for case in (("tiny", 100), ("small", 5))),
     ]
     header = ["Job", "Workload", "torchpipes (accuracy)", "`stack=False`", "skorch", "x `stack=False`", "x skorch"]
     print_table(header, (row(*case, repeats) for case in cases))
+    bags = (row("A bag of 10 folds", beside_pytabkit, *case, repeats) for case in (("tiny", 100), ("small", 10)))
+    print_table([*header[:3], "pytabkit", "x pytabkit"], bags)
 
 
 if __name__ == "__main__":

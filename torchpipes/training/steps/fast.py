@@ -71,10 +71,11 @@ class FastStep(PlainStep):
             self.release()
         return super().end_epoch()
 
-    def note(self, output: Tensor, batch: Batch) -> None:
-        """Count rows towards the epoch that a stack has trained on."""
-        self._pending.append((output, batch.y, batch.weights))
-        self._settle_losses()
+    def note(self, loss: Tensor, outputs: Tensor) -> None:
+        """Count steps that a stack has taken towards the epoch. `outputs` has one batch for each."""
+        self._losses.append((loss, outputs.shape[:2].numel()))
+        if self._keeps_outputs:
+            self._outputs.append(outputs.flatten(0, 1))
 
     def release(self) -> None:
         if self._shortcuts is not None:

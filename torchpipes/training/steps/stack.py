@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchpipes.training.batches import Update
+from torchpipes.training.job import Examples
 from torchpipes.training.steps.adam import flat_size, step_together
 from torchpipes.training.steps.fast import FastStep
 from torchpipes.training.steps.program import Program
@@ -30,6 +31,15 @@ class Stack:
             node: [shortcuts.ctx.network.get_submodule(str(node.target)) for shortcuts in self._shortcuts]
             for node in self._shortcuts[0].division.tail
         }
+        ctx, parts = members[0].ctx, [member.ctx.train for member in members]
+        self._row_losses = ctx.job.loss.generate(ctx.task_train, per_row=True)
+        self._first_rows = torch.tensor([0, *map(len, parts[:-1])]).cumsum(0).unsqueeze(1)
+        self._examples = Examples(
+            ctx.task_train,
+            tuple(map(torch.cat, zip(*(part.inputs for part in parts), strict=True))),
+            torch.cat([part.target for part in parts]),
+            None if parts[0].weights is None else torch.cat([part.weights for part in parts]),  # type: ignore[misc]
+        )
 
     def train(self, updates: Sequence[Sequence[Update]]) -> None:
         """Take these steps, as many for each member and with batches of equal sizes."""
@@ -38,22 +48,27 @@ class Stack:
         while start < len(sizes):
             ends = range(start + 1, min(start + at_once, len(sizes)))
             stop = next((end for end in ends if sizes[end] != sizes[start]), ends.stop)
-            self._train_on([torch.cat([update[0] for update in own[start:stop]]) for own in updates], stop - start)
+            self._train_on(torch.stack([own[step][0] for step in range(start, stop) for own in updates]))
             start = stop
 
-    def _train_on(self, rows: Sequence[Tensor], n_steps: int) -> None:
-        batches = [member.ctx.train.batch(own) for member, own in zip(self.members, rows, strict=True)]
+    def _train_on(self, rows: Tensor) -> None:
+        """`rows` has a batch for each member of the first step, then for each of the second, and so on."""
+        n_members, batch_size = len(self.members), rows.shape[1]
+        by_member = (-1, n_members, batch_size)
+        batch = self._examples.batch((rows.view(by_member) + self._first_rows).flatten())
 
-        def by_step(tensors: Sequence[Any]) -> Tensor:
-            return torch.cat([tensor.unflatten(0, (n_steps, -1)) for tensor in tensors], dim=1)
+        def by_step(tensor: Tensor) -> Sequence[Tensor]:
+            return tensor.split(n_members * batch_size)
 
-        inputs = zip(*map(by_step, zip(*(batch.x for batch in batches), strict=True)), strict=True)
-        targets = by_step([batch.y for batch in batches])
-        goals = self._shortcuts[0].derivative.goal(targets)
-        weights = [None] * n_steps if batches[0].weights is None else by_step([batch.weights for batch in batches])
-        outputs = torch.stack([self._step(*given) for given in zip(inputs, goals, weights, strict=True)])
-        for member, batch, output in zip(self.members, batches, outputs.chunk(len(self.members), dim=1), strict=True):
-            member.note(output.flatten(0, 1), batch)
+        inputs = zip(*map(by_step, batch.x), strict=True)
+        goals = by_step(self._shortcuts[0].derivative.goal(batch.y))
+        weights = [None] * len(goals) if batch.weights is None else by_step(batch.weights)
+        output = torch.cat([self._step(*given) for given in zip(inputs, goals, weights, strict=True)])
+        terms = self._row_losses(output, batch.y).view(len(output), -1)
+        terms = (terms if batch.weights is None else terms * batch.weights).unflatten(0, by_member)
+        losses = terms.sum((0, 2, 3)) * self.members[0].ctx.share_of(1, terms.numel() // n_members)
+        for member, loss, own in zip(self.members, losses, output.unflatten(0, by_member).unbind(1), strict=True):
+            member.note(loss, own)
 
     def _step(self, inputs: Sequence[Tensor], goal: Tensor, weights: Tensor | None) -> Tensor:
         first = self._shortcuts[0]
