@@ -79,6 +79,16 @@ def test_a_member_that_diverges_harms_no_other():
         assert_same(results[position], *run_jobs([jobs[position]]))
 
 
+def test_a_users_random_layer_draws_from_its_members_own_seed():
+    noise = nn("fn", lambda x: x + torch.randn_like(x), shapes_out=lambda shapes_in: shapes_in)
+    assert_stack_equals_single_fits([job(hidden() >> noise, rows=38 + seed, seed=seed) for seed in (1, 2, 3)])
+
+
+def test_a_bias_before_batch_norm_does_not_follow_rounding_noise():
+    layers, values = nn("linear", out_features=8) >> nn("batch_norm1d") >> nn("tanh"), {"optimizer": "adam"}
+    assert_stack_equals_single_fits([job(layers, seed=seed, epochs=15, opt__lr=0.01, **values) for seed in (1, 2)])
+
+
 class Picky(torch.nn.Module):
     def forward(self, x):
         if len(x) == 7:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -249,6 +250,10 @@ class Task:
             _used=self._used | other._used,
         )
 
+    def overlaps(self, other: Task) -> bool:
+        """Whether two views of one table have a row in common."""
+        return self._origin == other._origin and bool(np.isin(self._row_ids, other._row_ids).any())
+
     def schema(self) -> Self:
         """The task without rows and levels: all that a model needs to read new data."""
         blank = self._with(_weights=None, _groups=None)
@@ -261,7 +266,7 @@ class Task:
         if isinstance(data, Task):
             require_columns(self._columns, data._columns, "feature")
             columns = {name: self._conformed(name, data._columns[name]) for name in self._columns}
-            rows = ("_frame", "_row_ids", "_index", "_weights", "_groups")
+            rows = ("_origin", "_frame", "_row_ids", "_index", "_weights", "_groups")
             truth = data._truth if data._target_names == self._target_names else None
             return self._with(_columns=columns, _truth=truth, **{name: vars(data)[name] for name in rows})
         frame = as_frame(data)
@@ -316,6 +321,7 @@ class Task:
         return task
 
     def _set_rows(self, frame: pd.DataFrame) -> None:
+        self._origin = os.urandom(8)  # what views of this table share, also in other processes
         self._frame = frame  # while we hold it, pandas copies before the user's frame is written to
         self._row_ids: Array = np.arange(len(frame))
         self._index = frame.index

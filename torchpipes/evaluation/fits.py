@@ -14,7 +14,7 @@ import torch
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
-from torchpipes.errors import TrainingError
+from torchpipes.errors import DataError, TrainingError
 from torchpipes.learners.learner import Learner, Trained, model_op
 from torchpipes.learners.wrapper import Wrapper, own_seed
 from torchpipes.training.job import Job
@@ -51,6 +51,8 @@ class Request:
             values["progress"] = False
         if validates_on_test(learner):
             values["validate"] = self.task.filter(self.split.test)
+        elif isinstance(fixed := values.get("validate"), Task) and fixed.overlaps(self.task.filter(self.split.test)):
+            raise DataError("The validation task has test rows of this split. Pass a share, or rows of its own.")
         return learner
 
     def prepare(self, is_quiet: bool) -> Prepared:

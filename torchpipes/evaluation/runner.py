@@ -47,11 +47,17 @@ class Runner:
                 yield from bundle.run(self.keeps_models, is_quiet).items()
             return
         work = partial(Bundle.run_in_worker, keeps_models=self.keeps_models)
-        for position, result in on_workers(work, bundles, self.n_jobs):
-            if isinstance(result, Exception):
-                yield from ((number, Fit.failed(result)) for number in bundles[position].requests)
-            else:
-                yield from result.items()
+        while bundles:
+            singles = []
+            for position, result in on_workers(work, bundles, self.n_jobs):
+                own = bundles[position].requests
+                if not isinstance(result, Exception):
+                    yield from result.items()
+                elif len(own) == 1:
+                    yield next(iter(own)), Fit.failed(result)
+                else:  # one member, or their memory together, may be the cause
+                    singles += [Bundle({number: own[number]}, "its stack killed a worker") for number in own]
+            bundles = singles
 
     def bar(self, title: str, total: int | None, unit: str, initial: int = 0) -> Any:
         """A progress bar. Unasked, it appears after two seconds, and only where a person is watching."""

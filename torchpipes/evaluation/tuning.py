@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +14,10 @@ from pydantic import PositiveFloat, PositiveInt
 from torchpipes import params
 from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.splits import Resampling, Split
+from torchpipes.data.splits import Resampling
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, TrainingError
+from torchpipes.evaluation.identity import digests
 from torchpipes.evaluation.resampling import checked_seed, splits_of, to_learner
 from torchpipes.evaluation.results import measures_or_default
 from torchpipes.evaluation.runner import Runner
@@ -27,12 +26,14 @@ from torchpipes.learners.learner import Learner
 from torchpipes.learners.wrapper import SeedParams, Wrapper, own_seed
 from torchpipes.params.schema import check_values, format_values
 from torchpipes.params.tuning import TuneToken
+from torchpipes.pipeops.model import SetCallbacks
 from torchpipes.registry.lookups import rsmp
 
 if TYPE_CHECKING:
     from torchpipes.evaluation.study import Record
     from torchpipes.figures import Figure
 
+_VALIDATION_SHARE = 0.2
 _BATCH_SIZES = {"random": 32, "grid": 32, "tpe": 8}  # TPE learns only between batches
 
 
@@ -124,7 +125,8 @@ def tune(
     chosen = _checked_measures(measures, task)
     if prune and len(splits) < 2:
         raise ParamError('Pruning happens between splits, so it needs several, as from rsmp("cv", folds=3).')
-    identity = {} if storage is None else _identity(task, space, splits, chosen, f"{method} {resolution}", seed)
+    search_is = {"task": task, "learner": space.learner, "splits": list(map(tuple, splits)), "measures": chosen}
+    identity = {} if storage is None else digests(**search_is, method=(method, resolution), seed=seed)
     with opened(storage, bool(chosen[0].minimize), identity) as stored:
         study = Study(stored, space, method, resolution, seed)
         search = Search(study, space, task, splits, chosen, seed, Runner(n_jobs, stack, progress), prune)
@@ -197,23 +199,6 @@ def _checked_measures(measures: Any, task: Task) -> list[Measure]:
     return chosen
 
 
-def _identity(
-    task: Task, space: SearchSpace, splits: list[Split], measures: list[Measure], method: str, seed: int
-) -> dict[str, str]:
-    """What must stay the same for stored scores to be comparable with new ones."""
-    values = {name: value for name, value in space.learner.param_set.values.items() if not name.endswith("progress")}
-    texts = {
-        "task": f"{task.id} {task.feature_types} {pd.util.hash_pandas_object(task.truth(), index=False).sum()}",
-        "learner": f"{space.learner.id} {space.learner.config} {sorted(values.items())}",
-        "splits": " ".join(hashlib.sha256(part.tobytes()).hexdigest() for split in splits for part in split),
-        "measures": repr(measures),
-        "method": method,
-        "seed": str(seed),
-    }
-    stable = {name: re.sub(r"0x[0-9a-fA-F]+", "", text) for name, text in texts.items()}
-    return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in stable.items()}
-
-
 def _report_failures(records: list[Record], first_error: Exception | None) -> None:
     if not any(record.status == "complete" for record in records):
         first = next((record.error for record in records if record.error), None)
@@ -223,6 +208,11 @@ def _report_failures(records: list[Record], first_error: Exception | None) -> No
     if errors := [record.error for record in records if record.status == "failed"]:
         message = f"{len(errors)} of {len(records)} candidates failed; see the archive. The first: {errors[0]}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _follows_validation(learner: Learner) -> bool:
+    ops = [op for op in learner.graph.pipeops.values() if isinstance(op, SetCallbacks)]
+    return any(callback.needs_validation for op in ops for callback in op.callbacks)
 
 
 def _result(records: list[Record], space: SearchSpace, measures: list[Measure], seed: int) -> TuneResult:
@@ -249,6 +239,9 @@ def _result(records: list[Record], space: SearchSpace, measures: list[Measure], 
     scores = archive[measures[0].id]
     best = int(scores.argmin() if measures[0].minimize else scores.argmax())
     learner = space.learner_with(values[best])
-    if space.stops_early:  # the epochs are known now, so all rows can train
-        learner.configure(validate=None, patience=0, measures_valid=())
+    if space.stops_early:  # the epochs are known now, so all rows can train, unless a schedule needs some
+        if not _follows_validation(learner):
+            learner.configure(validate=None, patience=0, measures_valid=())
+        elif learner.validate == "test":
+            learner.configure(validate=_VALIDATION_SHARE)
     return TuneResult(values[best], float(scores.iloc[best]), learner, archive, measures[0], seed, space.tokens)

@@ -24,6 +24,7 @@ class TorchCallback(params.Configurable):
     ctx: Context
     weight: float = 0
     steers: ClassVar[bool] = False  # it changes the training, so a fit cannot resume with other values of it
+    needs_validation: ClassVar[bool] = False
     is_writer: ClassVar[bool] = False  # of several processes that share a fit, only the first runs it
 
     @property

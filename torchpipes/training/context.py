@@ -1,6 +1,7 @@
 """The state of one fit: what the loop advances, and what callbacks read as `ctx`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -82,6 +83,7 @@ class Context:
         self.last_scores_valid: dict[str, float] | None = None
         self.terminate = self.has_stepped = False
         self.step_description = ""
+        self.draws: AbstractContextManager[None] = nullcontext()
         self.records: list[dict[str, float]] = []
         self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
 

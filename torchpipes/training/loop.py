@@ -18,7 +18,7 @@ from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
 from torchpipes.training.processes import gathered
-from torchpipes.training.randomness import seed_for, seeded
+from torchpipes.training.randomness import OwnDraws, seed_for, seeded
 from torchpipes.training.settings import auto_device
 from torchpipes.training.steps.choice import against_stacking, choose_step
 from torchpipes.training.steps.plain import PlainStep
@@ -88,10 +88,7 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     with seeded(seed_for("network", jobs[0].seed), device), torch.enable_grad(), ExitStack() as during_fit:
         if device.index is not None and device.type != "cpu":
             during_fit.enter_context(torch.accelerator.device_index(device.index))
-        fits = [_Fit(jobs[0], device)]
-        for job in jobs[1:]:
-            with seeded(seed_for("network", job.seed), device):
-                fits.append(_Fit(job, device))
+        fits = [_Fit(jobs[0], device)] if len(jobs) == 1 else [_member(job, device) for job in jobs]
         if len(fits) > 1 and (obstacle := against_stacking(fits[0].ctx)):
             raise TrainingError(obstacle)
         during_fit.enter_context(using_threads(fits[0].ctx.n_threads))
@@ -113,6 +110,13 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     return [fit.error or FittedNetwork.of(fit.ctx) for fit in fits]
 
 
+def _member(job: Job, device: torch.device) -> _Fit:
+    with seeded(seed_for("network", job.seed), device):
+        fit = _Fit(job, device)
+        fit.ctx.draws = OwnDraws()
+    return fit
+
+
 def _run_epochs(fits: Sequence[_Fit]) -> None:
     stack: Stack | None = None
     try:
@@ -130,7 +134,7 @@ def _run_epochs(fits: Sequence[_Fit]) -> None:
             if n_shared and stack is not None:
                 stack.train([own[:n_shared] for own in updates])
             for fit, step, own in zip(active, steps, updates, strict=True):
-                with fit:
+                with fit, fit.ctx.draws:
                     _finish_epoch(fit.ctx, step, own, n_shared)
     finally:
         for fit in fits:

@@ -54,3 +54,16 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_random_state(before, device)
+
+
+class OwnDraws:
+    """Inside a `with` block, torch's generator goes on where the last block left it. For members of a stack."""
+
+    def __init__(self) -> None:
+        self._state = torch.get_rng_state()
+
+    def __enter__(self) -> None:
+        torch.set_rng_state(self._state)
+
+    def __exit__(self, *error: object) -> None:
+        self._state = torch.get_rng_state()

@@ -231,6 +231,7 @@ class ReduceOnPlateau(Scheduler):
     """Multiplies the rate by `factor` when the first validation measure, or else the loss, stops improving."""
 
     default_id, generator = "lr_reduce_on_plateau", lr_scheduler.ReduceLROnPlateau
+    needs_validation = True
 
     class Params(params.Params):
         mode: Literal["min", "max"] | None = Field(None, description="By default, the measure's direction.")

@@ -25,10 +25,11 @@ def _linear(tape: Tape, layer: nn.Linear, x: Tensor) -> Recorded:
     tape.product(_as_matrix(x), weight.t(), _as_matrix(y), value_of(layer.bias))
 
     def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        dy = _as_matrix(dy)
+        # Before a batch norm, the bias's gradient is zero. Computed, it is rounding noise that Adam would follow.
+        bias, dy = None if dy in tape.centred else layer.bias, _as_matrix(dy)
         if (grad := grad_of(layer.weight)) is not None:
             tape.product(dy.t(), _as_matrix(x), grad)
-        if (grad := grad_of(layer.bias)) is not None:
+        if (grad := grad_of(bias)) is not None:
             tape.record(torch.mv, dy.t(), dy.new_ones(len(dy)), out=grad)  # faster than a sum over the rows
         if not wanted[0]:
             return [None]
@@ -129,6 +130,8 @@ def _norm_backward(tape: Tape, layer: Any, kernel: Any, saved: tuple[Any, ...]) 
     def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         targets = [new_buffer(dy.shape) if wanted[0] else None, grad_of(layer.weight), grad_of(layer.bias)]
         tape.copies(targets, kernel, dy, *saved, [target is not None for target in targets])
+        if targets[0] is not None and isinstance(layer, nn.BatchNorm1d) and dy.ndim == 2:
+            tape.centred.add(targets[0])
         return targets[:1]
 
     return backward

@@ -58,7 +58,7 @@ class Stack:
         batch = self._examples.batch((rows.view(by_member) + self._first_rows).flatten())
 
         def by_step(tensor: Tensor) -> Sequence[Tensor]:
-            return tensor.split(n_members * batch_size)
+            return torch.split(tensor, n_members * batch_size)
 
         inputs = zip(*map(by_step, batch.x), strict=True)
         goals = by_step(self._shortcuts[0].derivative.goal(batch.y))
@@ -88,7 +88,10 @@ class Stack:
 
     def _fronts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         own_inputs = zip(*(tensor.chunk(len(self.members)) for tensor in inputs), strict=True)
-        edges = [shortcuts.run_front(own) for shortcuts, own in zip(self._shortcuts, own_inputs, strict=True)]
+        edges = []
+        for shortcuts, own in zip(self._shortcuts, own_inputs, strict=True):
+            with shortcuts.ctx.draws:
+                edges.append(shortcuts.run_front(own))
         if any([part.shape for part in edge] != [part.shape for part in edges[0]] for edge in edges):
             raise ValueError("a layer's output size differs among the members")
         return [torch.cat(parts) for parts in zip(*edges, strict=True)]

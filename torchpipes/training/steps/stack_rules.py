@@ -69,11 +69,11 @@ def _linear(tape: Tape, layers: Sequence[nn.Linear], x: Tensor) -> Recorded:
     y = tape.result((len(layers), n_rows, first.out_features), product, rows, weight.mT)
 
     def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        dy = dy.view(y.shape)
+        is_centred, dy = dy in tape.centred, dy.view(y.shape)
         # The batched kernel is fast only with a contiguous result.
         by_weight = tape.result(weight.shape, torch.bmm, dy.mT, rows)
         tape.record(_as_one([grad_of(layer.weight) for layer in layers]).copy_, by_weight)
-        if first.bias is not None:
+        if first.bias is not None and not is_centred:
             tape.record(torch.sum, dy, 1, out=_as_one([grad_of(layer.bias) for layer in layers]))
         return [tape.result(rows.shape, torch.bmm, dy, weight).view(x.shape) if wanted[0] else None]
 
@@ -82,7 +82,10 @@ def _linear(tape: Tape, layers: Sequence[nn.Linear], x: Tensor) -> Recorded:
 
 def _each_member(tape: Tape, rule: Any, layers: Sequence[nn.Module], xs: Sequence[Tensor]) -> Recorded:
     def joined(parts: Sequence[Tensor]) -> Tensor:
-        return tape.result(torch.cat(list(parts)).shape, torch.cat, parts)
+        whole = tape.result(torch.cat(list(parts)).shape, torch.cat, parts)
+        if parts[0] in tape.centred:
+            tape.centred.add(whole)
+        return whole
 
     own_inputs = zip(*(x.chunk(len(layers)) for x in xs), strict=True)
     ys, backwards = zip(*(rule(tape, layer, *own) for layer, own in zip(layers, own_inputs, strict=True)), strict=True)

@@ -45,6 +45,7 @@ class Tape:
 
     def __init__(self, masks: Masks) -> None:
         self.masks = masks
+        self.centred: set[torch.Tensor] = set()  # gradients whose rows sum to zero
         self.calls: list[Callable[[], Any]] = []
 
     def record(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
