@@ -25,7 +25,7 @@ def rivals(workload, frame):
     return {
         "torchpipes": lambda: learner.predict_newdata(frame).prob,
         "hand-tuned": by_hand,
-        "skorch": lambda: pd.DataFrame(wrapped.predict_proba(numbers()), frame.index),
+        "skorch": lambda: pd.DataFrame(wrapped.predict_proba(numbers()).reshape(len(frame), -1), frame.index),
     }
 
 
