@@ -46,6 +46,10 @@ from .errors import (
     TrainingError as TrainingError,
 )
 from .evaluation.bagging import bagging as bagging
+from .evaluation.importance import (
+    ImportanceResult as ImportanceResult,
+    permutation_importance as permutation_importance,
+)
 from .evaluation.resampling import benchmark as benchmark, resample as resample
 from .evaluation.results import BenchmarkResult as BenchmarkResult, ResampleResult as ResampleResult
 from .evaluation.tuning import TuneResult as TuneResult, auto_tuner as auto_tuner, tune as tune
@@ -58,6 +62,11 @@ from .graph.descriptor import (
 from .graph.graph import Graph as Graph, as_graph as as_graph, chain_graphs as chain_graphs, gunion as gunion
 from .graph.pipeop import PipeOp as PipeOp
 from .graph.torch_op import PipeOpTorch as PipeOpTorch
+from .interop.estimators import (
+    LearnerClassifier as LearnerClassifier,
+    LearnerRegressor as LearnerRegressor,
+    as_sklearn as as_sklearn,
+)
 from .interop.source import to_source as to_source
 from .learners.learner import Learner as Learner, as_learner as as_learner
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
