@@ -18,6 +18,14 @@ lint: .venv/installed
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
 
+.PHONY: site wheel
+
+site: .venv/installed
+	$(BIN)/mkdocs build --strict
+
+wheel: .venv/installed
+	$(BIN)/python .ci/check_wheel.py
+
 bench: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BIN)/python benchmarks/training.py

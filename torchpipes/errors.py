@@ -1,7 +1,8 @@
 """The exceptions, and the wording that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 
@@ -37,6 +38,16 @@ class RegistryError(Error, KeyError):
     """A registry key is unknown or taken."""
 
     __str__ = Exception.__str__  # KeyError would print the message in quotes
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the imports of an optional dependency: if one fails, say what to install."""
+    try:
+        yield
+    except ImportError as error:
+        message = f'This needs the extra "{extra}" ({error}). Run: pip install "torchpipes[{extra}]"'
+        raise ImportError(message, name=error.name) from error
 
 
 def listing(items: Iterable[object], limit: int = 10) -> str:

@@ -2,10 +2,10 @@
 
 import io
 
-try:
+from torchpipes.errors import needs_extra
+
+with needs_extra("plot"):
     import matplotlib.figure
-except ImportError as error:
-    raise ImportError('Plots need matplotlib: install torchpipes with the extra "plot".') from error
 
 BLUE, ORANGE, GREY = "#2f6fb0", "#d9822b", "#8a8f98"
 

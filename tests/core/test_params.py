@@ -179,3 +179,11 @@ def test_parameters_from_a_signature():
     assert dict(schema(a=1, b="x", c=None, d="y")) == {"a": 1, "b": "x", "c": None, "d": "y"}
     with pytest.raises(pydantic.ValidationError, match="greater than 0"):
         schema(a=0, b=0)
+
+
+def test_help_lists_arguments_and_nested_parameters(capsys):
+    tp.nn("block", tp.nn("linear")).help()
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("block: ")
+    assert {"  linear.out_features: int > 0", "  linear.bias: bool = True"} <= set(lines)
+    assert any(line.startswith("  block (fixed): ") for line in lines)

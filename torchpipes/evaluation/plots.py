@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
+from torchpipes.errors import needs_extra
 from torchpipes.figures import BLUE, ORANGE, Figure, literal
 from torchpipes.params.schema import short_repr
 from torchpipes.params.tuning import TuneToken
+
+with needs_extra("plot"):
+    from matplotlib.ticker import MaxNLocator
 
 _PANELS_A_ROW = 3
 

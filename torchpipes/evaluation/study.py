@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from torchpipes.errors import ParamError, listing
+from torchpipes.errors import ParamError, listing, needs_extra
 from torchpipes.evaluation.fits import derived_seed
 from torchpipes.evaluation.space import Codes, SearchSpace
 
-try:
+with needs_extra("tune"):
     import optuna
-except ImportError as error:
-    raise ImportError('Tuning needs Optuna: install torchpipes with the extra "tune".') from error
 
 _STATES = optuna.trial.TrialState
 _NAME = "torchpipes"

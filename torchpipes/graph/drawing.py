@@ -7,11 +7,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import networkx as nx
-from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
-from matplotlib.path import Path
 
-from torchpipes.errors import GraphError
+from torchpipes.errors import GraphError, needs_extra
 from torchpipes.figures import Figure, literal
+
+with needs_extra("plot"):
+    from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+    from matplotlib.path import Path
 
 MAX_BOXES = 500
 

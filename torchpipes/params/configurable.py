@@ -1,12 +1,13 @@
 """The base of everything that has an id and parameters: ops, losses, optimizers, measures, learners."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from torchpipes.errors import ParamError, suggestion
 from torchpipes.params import schema
-from torchpipes.params.param_set import ParamSet, Slot
-from torchpipes.params.schema import ParamVals, check_values, format_values
+from torchpipes.params.param_set import ParamSet, Slot, describe_default
+from torchpipes.params.schema import ParamVals, check_values, describe_type, format_values
 from torchpipes.params.tuning import check_tunable
 
 _RESERVED = frozenset({"id", "param_vals", "shapes_in", "task", "self", "keys"})
@@ -98,6 +99,17 @@ class Configurable:
         """Use `id` in place of the default one, unless the user chose an id."""
         if not self._id_is_explicit:
             self._id = self._valid_id(id)
+
+    def help(self) -> None:
+        """Print what this does, and its constructor arguments and parameters with their types and defaults."""
+        fields = {f"{name} (fixed)": field for name, field in self.Config.model_fields.items()}
+        fields |= {name: slot.field for name, slot in self._slots() if not slot.is_alias}
+        lines = [f"{self._id}: {inspect.getdoc(type(self))}", ""]
+        for name, field in fields.items():
+            default = "" if field.is_required() else f" = {describe_default(field)}"
+            lines.append(f"  {name}: {describe_type(field)}{default}")
+            lines += [f"      {field.description}"] if field.description else []
+        print("\n".join(lines).strip())
 
     def __copy__(self) -> Self:
         return self.clone()

@@ -1,9 +1,12 @@
 """A picture of a fit's history."""
 
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
+from torchpipes.errors import needs_extra
 from torchpipes.figures import BLUE, GREY, ORANGE, Figure, literal
+
+with needs_extra("plot"):
+    from matplotlib.ticker import MaxNLocator
 
 
 def plot_history(history: pd.DataFrame, best_epoch: int | None) -> Figure:

@@ -7,6 +7,7 @@ from typing import Any
 import pydantic
 
 from torchpipes import params
+from torchpipes.errors import needs_extra
 from torchpipes.registry.lookups import mlr3torch_callbacks
 from torchpipes.training.callback import TorchCallback
 
@@ -73,10 +74,8 @@ class TensorBoard(TorchCallback):
         return not self.param_vals.log_train_loss
 
     def on_begin(self) -> None:
-        try:
+        with needs_extra("tb"):
             from torch.utils.tensorboard import SummaryWriter
-        except ImportError as error:
-            raise ImportError('This callback needs TensorBoard: install torchpipes with the extra "tb".') from error
         self._writer: Any = SummaryWriter(str(self.param_vals.path.expanduser()))
 
     def on_batch_end(self) -> None:
