@@ -1,4 +1,11 @@
 from .data.column import Column as Column
+from .data.lazy.array import LazyTensor as LazyTensor
+from .data.lazy.convert import (
+    as_lazy_tensor as as_lazy_tensor,
+    is_lazy_tensor as is_lazy_tensor,
+    lazy_shape as lazy_shape,
+    materialize as materialize,
+)
 from .data.measures import Measure as Measure, as_measure as as_measure
 from .data.prediction import (
     Prediction as Prediction,

@@ -6,18 +6,22 @@ import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from torchpipes.data.lazy.loader import Loader
+
 Array: TypeAlias = NDArray[Any]
-Kind: TypeAlias = Literal["numeric", "integer", "logical", "factor", "ordered", "date"]
+Kind: TypeAlias = Literal["numeric", "integer", "logical", "factor", "ordered", "date", "lazy_tensor"]
 
 NUMBERS: tuple[Kind, ...] = ("numeric", "integer")
 CATEGORIES: tuple[Kind, ...] = ("logical", "factor", "ordered")
-MISSING = -1  # the code of a missing level
+TABULAR: tuple[Kind, ...] = (*NUMBERS, *CATEGORIES, "date")
+MISSING = -1  # the code of a missing level or tensor
 ALL = slice(None)
 
 
@@ -28,7 +32,7 @@ class Column:
     Numbers are NaN where missing, dates are seconds since 1970 on the clock of `timezone`, and
     categories are positions in `levels`, or -1 where missing. The levels of a `category` column
     are `declared`: their spaces count, and a blank one is a level. Durations are seconds. A schema
-    has `label_types` in place of levels.
+    has `label_types` in place of levels. Lazy tensors are the numbers of their items in `loader`.
     """
 
     kind: Kind
@@ -40,6 +44,7 @@ class Column:
     declared: bool = False
     is_duration: bool = False
     label_types: frozenset[str] = frozenset()
+    loader: Loader | None = None
 
     def __len__(self) -> int:
         return len(self.data if self.rows is None else self.rows)
@@ -57,7 +62,8 @@ class Column:
 
     def is_missing(self) -> Array:
         """Whether each row lacks a value."""
-        missing: Array = self.read() == MISSING if self.is_categorical else np.isnan(self.read())
+        has_codes = self.is_categorical or self.kind == "lazy_tensor"
+        missing: Array = self.read() == MISSING if has_codes else np.isnan(self.read())
         return missing
 
     def present(self) -> Array:
@@ -81,7 +87,7 @@ class Column:
     def schema(self) -> Column:
         """The column without rows and levels."""
         types = self.label_types.union(*map(types_of, self.levels))
-        return replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types)
+        return replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types, loader=None)
 
     def own_data(self) -> Array:
         """The data of the chosen rows. One gap from the others follows, since gaps decide `missind`'s width."""
@@ -93,6 +99,10 @@ class Column:
     def to_series(self) -> pd.Series[Any]:
         """The values as users know them."""
         values = self.read()
+        if self.loader is not None:
+            from torchpipes.data.lazy.array import LazyTensor
+
+            return pd.Series(LazyTensor(self.loader, values.copy()))
         if self.kind == "logical":
             return pd.Series(pd.arrays.BooleanArray(values == 1, values == MISSING))
         if self.is_categorical:

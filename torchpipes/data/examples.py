@@ -1,12 +1,22 @@
-"""Small tasks to try things on. All tables but the penguins come with scikit-learn."""
+"""Small tasks to try things on. The data come with scikit-learn, but for the penguins and torchvision's images."""
 
 from importlib.resources import files
+from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import pandas as pd
 
+from torchpipes.data.lazy.convert import as_lazy_tensor
+from torchpipes.data.lazy.extras import require
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskRegr
+from torchpipes.errors import ParamError, suggestion
 from torchpipes.registry.lookups import mlr_tasks
+
+Split = Literal["all", "train", "test"]
+
+_DOWNLOADS = "~/.cache/torchpipes"
 
 
 def _classif(name: str, target: str, positive: str | None = None) -> Task:
@@ -56,5 +66,60 @@ def penguins() -> Task:
         return TaskClassif(pd.read_csv(file), "species", id="penguins")
 
 
-for _example in (iris, wine, breast_cancer, digits, diabetes, penguins):
+def lazy_iris() -> Task:
+    """The iris flowers, with their measurements as the lazy tensor `x`."""
+    frame = iris().data()
+    species = frame.pop("species")
+    return TaskClassif({"x": as_lazy_tensor(frame.to_numpy(np.float32)), "species": species}, "species", id="lazy_iris")
+
+
+def lazy_digits() -> Task:
+    """The handwritten digits as the lazy tensor `image`: 1 x 8 x 8, from 0 to 1."""
+    frame = digits().data()
+    digit = frame.pop("digit")
+    images = as_lazy_tensor(frame.to_numpy(np.float32).reshape(-1, 1, 8, 8) / 16)
+    return TaskClassif({"image": images, "digit": digit}, "digit", id="lazy_digits")
+
+
+def _images(name: str, target: str, root: str | Path, split: Split, download: bool) -> Task:
+    in_training = {"all": (True, False), "train": (True,), "test": (False,)}
+    if split not in in_training:
+        raise ParamError(f"There is no split {split!r}. {suggestion(split, in_training)}")
+    kind = getattr(require("torchvision.datasets", f"The task {name.lower()}"), name)
+    parts = [kind(Path(root).expanduser(), train=train, download=download) for train in in_training[split]]
+    pixels = np.concatenate([np.asarray(part.data) for part in parts])
+    pixels = pixels[:, None] if pixels.ndim == 3 else np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+    codes = np.concatenate([np.asarray(part.targets) for part in parts])
+    labels = pd.Categorical.from_codes(codes, pd.Index(range(10) if name == "MNIST" else parts[0].classes))
+    return TaskClassif({"image": as_lazy_tensor(pixels), target: labels}, target, id=name.lower())
+
+
+def mnist(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
+    """70,000 handwritten digits of 1 x 28 x 28 (LeCun, Cortes and Burges). The last 10,000 are the test split."""
+    return _images("MNIST", "label", root, split, download)
+
+
+def cifar10(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
+    """60,000 photos of 3 x 32 x 32 in 10 classes (Krizhevsky, 2009). The last 10,000 are the test split."""
+    return _images("CIFAR10", "class", root, split, download)
+
+
+def cifar100(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
+    """60,000 photos of 3 x 32 x 32 in 100 classes (Krizhevsky, 2009). The last 10,000 are the test split."""
+    return _images("CIFAR100", "class", root, split, download)
+
+
+for _example in (
+    iris,
+    wine,
+    breast_cancer,
+    digits,
+    diabetes,
+    penguins,
+    lazy_iris,
+    lazy_digits,
+    mnist,
+    cifar10,
+    cifar100,
+):
     mlr_tasks.builtin(_example, _example.__name__)

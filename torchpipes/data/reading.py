@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column, types_of
+from torchpipes.data.lazy.array import LazyTensor
 from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refuse_variant_spellings
 from torchpipes.errors import DataError
 
@@ -21,6 +22,8 @@ _DATE_TYPES = frozenset({"datetime", "datetime64", "date"})
 
 def read_column(name: str, series: pd.Series[Any]) -> Column:
     """A column of the kind that the series' values call for."""
+    if isinstance(lazy := series.array, LazyTensor):
+        return Column("lazy_tensor", lazy.ids, loader=lazy.loader)
     if isinstance(series.dtype, pd.CategoricalDtype):
         values = series.array
         assert isinstance(values, pd.Categorical)
@@ -69,6 +72,13 @@ def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dic
 
 def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:
     """A column of the kind that it had in training. Levels are matched later, by the ops that use them."""
+    if isinstance(series.array, LazyTensor) != (trained.kind == "lazy_tensor"):
+        raise DataError(
+            f"The column {name!r} has the type {series.dtype}, but in training it was {trained.kind}. "
+            "A column of tensors comes from as_lazy_tensor."
+        )
+    if trained.kind == "lazy_tensor":
+        return read_column(name, series)
     if trained.is_duration and _content(series).startswith("timedelta"):
         return Column(trained.kind, _seconds(series))
     if trained.kind in NUMBERS:
@@ -179,5 +189,5 @@ def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = Fals
 def _unsupported(name: str, content: str) -> DataError:
     return DataError(
         f"The column {name!r} has {content} values. A feature holds numbers, booleans, labels or dates: "
-        "convert the column, or leave it out."
+        "convert the column, with as_lazy_tensor if it holds tensors or sequences, or leave it out."
     )

@@ -110,7 +110,7 @@ def selector_none() -> Selector:
 
 
 def selector_type(types: str | Iterable[str]) -> Selector:
-    """Features of these types: numeric, integer, logical, factor, ordered or date."""
+    """Features of these types: numeric, integer, logical, factor, ordered, date or lazy_tensor."""
     kinds = _several(types)
     for kind in kinds:
         if kind not in get_args(Kind):

@@ -211,7 +211,7 @@ class Task:
 
         return self._with(
             _columns=view(self._columns),
-            _inputs={name: Input(view(one.columns), one.dtype) for name, one in self._inputs.items()},
+            _inputs={name: replace(one, columns=view(one.columns)) for name, one in self._inputs.items()},
             _row_ids=self._row_ids[positions],
             _index=self._index[positions],
             _truth=None if self._truth is None else self._truth.take(positions),
@@ -298,7 +298,7 @@ class Task:
                     result[name] = replace(column, data=own[key], rows=rows)
             return result
 
-        inputs = {name: Input(detached(one.columns), one.dtype) for name, one in self._inputs.items()}
+        inputs = {name: replace(one, columns=detached(one.columns)) for name, one in self._inputs.items()}
         return {**vars(self), "_frame": None, "_columns": detached(self._columns), "_inputs": inputs}
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ class ModelDescriptor:
     loss: TorchLoss | None = None
     optimizer: TorchOptimizer | None = None
     callbacks: tuple[TorchCallback, ...] = ()
+    lengths: Mapping[Any, Source] = field(default_factory=dict)  # of the rows, by the symbol of a padded axis
 
     @property
     def source(self) -> Source:
@@ -64,7 +65,7 @@ class ModelDescriptor:
 
     def at(self, source: Source) -> ModelDescriptor:
         """The descriptor that points at another output."""
-        return ModelDescriptor((source,), self.task, self.loss, self.optimizer, self.callbacks)
+        return ModelDescriptor((source,), self.task, self.loss, self.optimizer, self.callbacks, self.lengths)
 
     def __getstate__(self) -> tuple[list[Layer], dict[str, Any]]:
         return self.layers, vars(self)  # with the layers in order first, pickling does not recurse
@@ -105,6 +106,7 @@ def joined(descriptors: Sequence[ModelDescriptor]) -> ModelDescriptor:
             _only("loss", union.loss, other.loss),
             _only("optimizer", union.optimizer, other.optimizer),
             tuple(callbacks.values()),
+            {**union.lengths, **other.lengths},
         )
     return union
 
@@ -177,6 +179,8 @@ def require_features_taken(descriptors: Sequence[ModelDescriptor]) -> None:
     kind = next(iter(left.values()))
     if kind in CATEGORIES:
         fix = 'Put po("encode") before the ingress op, add po("torch_ingress_categ") beside it'
+    elif kind == "lazy_tensor":
+        fix = 'Add po("torch_ingress_ltnsr") beside it'
     elif kind == "date":
         fix = 'Put po("datefeatures") before the ingress op'
     else:

@@ -161,7 +161,7 @@ class Learner(params.Configurable):
             [job] = graph.train(task)
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
-                job = replace(job, valid=Examples.of(reached, job.recipe.input_ids))
+                job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
         if isinstance(settings.validate, Task):  # the trained graph holds no rows
             model.param_set["validate"] = settings.validate.schema()
         return replace(job, checkpoint=checkpoint), Trained(graph, schema)

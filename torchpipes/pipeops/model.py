@@ -134,13 +134,13 @@ class PipeOpTorchModel(PipeOp):
         check_output_shape(descriptor.source.shape, task)
         recipe = Recipe({descriptor.source.name: descriptor.source})
         optimizer = descriptor.optimizer or as_torch_optimizer("adam")
-        examples = Examples.of(task, recipe.input_ids)
+        examples = Examples.of(task, recipe.input_ids, settings.tensor_dataset)
         return [Job(recipe, examples, loss, optimizer, descriptor.callbacks, settings, settle_seed(settings.seed))]
 
     def _predict(self, inputs: list[Task]) -> list[Prediction]:
         if not self.is_trained:
             raise GraphError("graph.train only prepares a job. To run it, use as_learner(graph).train(task).")
-        return [self.state.predict(inputs[0])]
+        return [self.state.predict(inputs[0], self.param_vals.num_workers, self.param_vals.prefetch_factor)]
 
     def _check_task(self, task: Task) -> None:
         pass

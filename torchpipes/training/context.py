@@ -22,6 +22,7 @@ from torchpipes.training.preflight import check_loss, trial_output
 from torchpipes.training.processes import share_a_fit
 from torchpipes.training.randomness import seed_for
 from torchpipes.training.stopping import BestEpoch
+from torchpipes.training.streams import Stream
 
 _TRIAL_ROWS = 5
 
@@ -59,14 +60,15 @@ class Context:
             self.parameters.update(self.loss_fn.to(device).named_parameters(prefix="(loss)"))
         if not self.parameters:
             raise TrainingError('The network has no weights to train. Add a layer such as nn("head").')
-        check_loss(job, self.loss_fn, output, self.train.batch(torch.arange(n_trial_rows, device=device)))
+        trial_batch = self.train.batch(torch.arange(n_trial_rows, device=device))
+        check_loss(job, self.loss_fn, output, trial_batch)
         self.optimizer = job.optimizer.generate(self.parameters)
 
         batch_norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         needs_two_rows = any(isinstance(module, batch_norms) for module in self.network.modules())
         self.batches = BatchPlan(self.train, self.settings, seed_for("batches", job.seed), needs_two_rows)
         self.batch_size_predict: int = self.settings.batch_size_predict or predict_batch_size(
-            max(meter.largest // n_trial_rows, *(one[0].numel() for one in job.train.inputs)), self.batches.batch_size
+            max(meter.largest // n_trial_rows, *(one[0].numel() for one in trial_batch.x)), self.batches.batch_size
         )
         n_weights = sum(weight.numel() for weight in self.parameters.values())
         self.work_per_step = max(meter.work // n_trial_rows, n_weights) * self.batches.batch_size
@@ -168,6 +170,12 @@ class Context:
             )
         )
 
+    def close_streams(self) -> None:
+        """End the workers that read lazy tensors."""
+        for examples in (self.train, self.valid):
+            if examples is not None and examples.stream is not None:
+                examples.stream.close()
+
     def _choose_decoder(self, output: torch.Tensor) -> Decoder:
         return Decoder.for_job(self.job, output)
 
@@ -177,8 +185,10 @@ class Context:
         if weights is not None and not self._sums_rows:
             weights = weights / weights.mean()  # so that the learning rate means the same with and without them
         relative = None if weights is None else weights.astype(np.float32)[:, None]
+        loading = (self.job.seed, self.device, self.settings.num_workers, self.settings.prefetch_factor)
         return replace(
             examples,
+            stream=None if examples.reader is None else Stream(examples.reader, *loading),
             inputs=tuple(tensor.to(self.device) for tensor in examples.inputs),
             target=self.decoder.encode(examples.target).to(self.device),
             weights=None if relative is None else torch.from_numpy(relative).to(self.device),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchpipes.errors import DataError
 from torchpipes.training.context import Context
 from torchpipes.training.outputs import Decoder, aligned, main_output
 from torchpipes.training.steps.inference import replayed
+from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
 _BATCHES_WORTH_A_PLAN = 8
 _ROWS_PER_READ = 16384  # converting columns costs by the call, so several batches are read at once
@@ -77,26 +78,49 @@ class FittedNetwork:
         """Where the network is, and so where it predicts."""
         return next((parameter.device for parameter in self.network.parameters()), torch.device("cpu"))
 
-    def predict(self, task: Task) -> Prediction:
+    def predict(self, task: Task, num_workers: int = 0, prefetch_factor: int = 2) -> Prediction:
         """The prediction for a task that has passed the ingress ops."""
         if not task.nrow:
             raise DataError("The data have no rows to predict.")
-        device, outputs = self.device, []
-        rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)
+        device = self.device
+        batches = (
+            self._streamed(task, device, num_workers, prefetch_factor)
+            if has_lazy_input(task)
+            else self._read(task, device)
+        )
         with evaluating(self.network):
             is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_PLAN * self.batch_size
             forward = replayed(self.network) if is_long else self.network
-            for start in range(0, task.nrow, rows_per_read):
-                stop = min(start + rows_per_read, task.nrow)
-                inputs = [task.inputs[id].read(start, stop).to(device) for id in self.input_ids]
-                for batch in zip(*(tensor.split(self.batch_size) for tensor in inputs), strict=True):
-                    outputs.append(aligned(main_output(forward(*batch)), task).cpu())
-        return self.decoder.prediction(task.without_features(), torch.cat(outputs))
+            outputs = [aligned(main_output(forward(*batch)), task).cpu() for batch in batches]
+        return self.decoder.prediction(task.without_features(), joined_outputs(outputs))
+
+    def _read(self, task: Task, device: torch.device) -> Iterator[Sequence[torch.Tensor]]:
+        rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)
+        for start in range(0, task.nrow, rows_per_read):
+            stop = min(start + rows_per_read, task.nrow)
+            inputs = [task.inputs[id].read(start, stop).to(device) for id in self.input_ids]
+            yield from zip(*(tensor.split(self.batch_size) for tensor in inputs), strict=True)
+
+    def _streamed(
+        self, task: Task, device: torch.device, num_workers: int, prefetch_factor: int
+    ) -> Iterator[Sequence[torch.Tensor]]:
+        batches = torch.arange(task.nrow).split(self.batch_size)
+        n_workers = min(num_workers, len(batches) - 1)
+        with closing(Stream(Reader(task, self.input_ids), self.seed, device, n_workers, prefetch_factor)) as stream:
+            stream.announce(batches)
+            yield from map(stream.read, batches)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.device.type == "cpu":
             return vars(self)
         return {**vars(self), "network": copy.deepcopy(self.network).cpu()}  # so that it loads without a GPU
+
+
+def joined_outputs(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The outputs of several batches as one. Where their lengths on axis 1 differ, zeros follow the shorter."""
+    if len({output.shape[1:2] for output in outputs}) == 1:
+        return torch.cat(list(outputs))
+    return torch.nn.utils.rnn.pad_sequence([row for output in outputs for row in output], batch_first=True)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from torchpipes.params import Configurable
@@ -21,6 +22,7 @@ _SETTINGS = (
     *("measures_valid", "eval_freq", "min_delta", "restore_best_weights"),
 )
 _CELLS_AT_ONCE = 2**20
+_SAMPLED_ROWS = 32
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
@@ -81,15 +83,22 @@ def _fingerprint(examples: Examples) -> torch.Tensor:
     weights = [] if examples.task.weights is None else [torch.tensor(examples.task.weights)]
     factors = 1.5 + torch.arange(len(examples), dtype=torch.float64).sin()
     by_tensor = []
-    for tensor in (*examples.inputs, examples.target, *weights):
+    for tensor in (*examples.inputs, *_sampled(examples), examples.target, *weights):
         table = tensor.unsqueeze(-1).flatten(1)
         n_rows = 1 + _CELLS_AT_ONCE // (1 + table.shape[1])
         sums = torch.zeros(2, table.shape[1], dtype=torch.float64)
-        for rows, row_factors in zip(table.split(n_rows), factors.split(n_rows), strict=True):
+        for rows, row_factors in zip(table.split(n_rows), factors[: len(table)].split(n_rows), strict=True):
             values = rows.double().nan_to_num(0, 0, 0)
             sums += torch.stack([row_factors @ values, row_factors @ values.abs()])
         by_tensor.append(sums)
     return torch.cat(by_tensor, dim=1)
+
+
+def _sampled(examples: Examples) -> Iterator[torch.Tensor]:
+    """Of streamed inputs, some rows stand for all, since reading the rest would take as long as an epoch."""
+    if examples.reader is not None:
+        positions = np.linspace(0, len(examples) - 1, min(_SAMPLED_ROWS, len(examples)), dtype=np.int64)
+        yield from examples.reader.read(0, positions)
 
 
 def _agree(was: torch.Tensor, now: torch.Tensor) -> bool:

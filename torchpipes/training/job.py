@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from torchpipes.data.task import Task
 from torchpipes.params import ParamVals
+from torchpipes.training.streams import MAX_KEPT_BYTES, Reader, Stream, has_lazy_input
 
 if TYPE_CHECKING:
     from torchpipes.training.callback import TorchCallback
@@ -42,24 +45,47 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """The rows of a task as tensors, converted once."""
+    """The rows of a task as tensors, converted once.
+
+    If a lazy column cannot be, `inputs` is empty: `reader` has them all, and a running fit reads them from `stream`.
+    """
 
     task: Task
     inputs: tuple[torch.Tensor, ...]
     target: torch.Tensor
     weights: torch.Tensor | None = None
+    reader: Reader | None = None
+    stream: Stream | None = None
 
     @classmethod
-    def of(cls, task: Task, input_ids: Sequence[str]) -> Examples:
+    def of(cls, task: Task, input_ids: Sequence[str], tensor_dataset: str | bool = "auto") -> Examples:
         """Convert what the ingress ops took from a task."""
-        return cls(task, tuple(task.inputs[id].read(0, task.nrow) for id in input_ids), task.encode_target())
+        if not has_lazy_input(task):
+            return cls(task, tuple(task.inputs[id].read(0, task.nrow) for id in input_ids), task.encode_target())
+        reader = Reader(task, input_ids)
+        if tensor_dataset:
+            reader = reader.keeping(MAX_KEPT_BYTES if tensor_dataset == "auto" else math.inf)
+        if reader.lazy:
+            return cls(task, (), task.encode_target(), reader=reader)
+        return cls(task, tuple(reader.tensors[id] for id in input_ids), task.encode_target())
+
+    def first_inputs(self, n_rows: int) -> tuple[torch.Tensor, ...]:
+        """The inputs of the first rows, which must not be changed."""
+        if self.reader is not None:
+            return self.reader.read(0, np.arange(n_rows))
+        return tuple(tensor[:n_rows] for tensor in self.inputs)
+
+    def announce(self, batches: Iterable[torch.Tensor], epoch: int = 0) -> None:
+        """Say which batches come next, so that workers can read them ahead."""
+        if self.stream is not None:
+            self.stream.announce(batches, epoch)
 
     def __len__(self) -> int:
         return len(self.target)
 
     def batch(self, rows: torch.Tensor) -> Batch:
         """A copy of some rows."""
-        x = tuple([tensor.index_select(0, rows) for tensor in self.inputs])
+        x = self.stream.read(rows) if self.stream else tuple([tensor.index_select(0, rows) for tensor in self.inputs])
         weights = None if self.weights is None else self.weights.index_select(0, rows)
         return Batch(x, self.target.index_select(0, rows), weights, rows)
 

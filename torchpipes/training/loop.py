@@ -13,7 +13,7 @@ from torchpipes.errors import TrainingError
 from torchpipes.training.batches import Update
 from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
-from torchpipes.training.fitted import FittedNetwork, evaluating
+from torchpipes.training.fitted import FittedNetwork, evaluating, joined_outputs
 from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.outputs import aligned
@@ -52,6 +52,7 @@ class _Fit:
 
     def settle(self) -> None:
         """Leave the network as an ordinary one, with its best weights."""
+        self.ctx.close_streams()
         if self.step is not None:
             self.step.release()
             self.ctx.step_description = self.ctx.step_description or self.step.description
@@ -201,6 +202,7 @@ def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> d
 
 def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
     batches = torch.arange(len(examples), device=ctx.device).split(ctx.batch_size_predict)
+    examples.announce(batches)
     outputs, losses = [], []
     with evaluating(ctx.network):
         for ctx.step_valid, rows in enumerate(batches, start=1):
@@ -217,7 +219,7 @@ def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
 def _scores(ctx: Context, measures: Sequence[Measure], task: Task, outputs: list[torch.Tensor]) -> dict[str, float]:
     if not measures:
         return {}
-    output = torch.cat(outputs)
+    output = joined_outputs(outputs)
     if not output.isfinite().all():
         return {measure.id: math.nan for measure in measures}
     prediction = ctx.decoder.prediction(task, output)

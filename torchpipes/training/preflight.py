@@ -14,7 +14,7 @@ from torchpipes.training.randomness import seeded
 
 def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.device) -> Any:
     """The output for the first rows in train mode, once each layer and the result are found in order."""
-    inputs = [tensor[:n_rows].to(device, copy=True) for tensor in job.train.inputs]
+    inputs = [tensor.to(device, copy=True) for tensor in job.train.first_inputs(n_rows)]
     buffers = {
         name: buffer.clone() for name, buffer in network.named_buffers() if not torch.nn.parameter.is_lazy(buffer)
     }

@@ -2,15 +2,17 @@
 
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+T = TypeVar("T")
+
 CPU = torch.device("cpu")
-_PURPOSES = ("split", "preprocessing", "network", "batches")
+_PURPOSES = ("split", "preprocessing", "network", "batches", "augmentation")
 
 
 def settle_seed(seed: int | str | None) -> int:
@@ -54,6 +56,18 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_random_state(before, device)
+
+
+def draws_from_generators(function: Callable[[], T]) -> tuple[T, bool]:
+    """A function's result, and whether it drew from a global generator, all of which stay as they were."""
+
+    def next_draws() -> tuple[float, ...]:
+        return torch.rand((), device=CPU).item(), np.random.random(), random.random()
+
+    with seeded(0):
+        undisturbed = next_draws()
+    with seeded(0):
+        return function(), next_draws() != undisturbed
 
 
 class OwnDraws:

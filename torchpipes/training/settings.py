@@ -60,6 +60,13 @@ class TrainingParams(params.Params):
     batch_sampler: Callable[..., Iterable[Iterable[int]]] | None = Field(
         None, description="Given the training examples, returns an iterable of batches of positions."
     )
+    num_workers: NonNegativeInt = Field(0, description="Processes that read lazy tensors ahead of their use.")
+    prefetch_factor: PositiveInt = Field(2, description="The batches that each worker reads ahead.")
+    tensor_dataset: Literal["auto"] | bool = Field(
+        "auto",
+        description="Load lazy tensors once, up to their first random step. "
+        '"auto": if a column takes 1 GiB at most and is not memory-mapped.',
+    )
     accumulate: PositiveInt = Field(1, description="Batches whose gradients make up one update.")
     clip_norm: PositiveFloat | None = Field(None, description="The largest norm of all gradients together.")
     clip_value: PositiveFloat | None = Field(None, description="The largest magnitude of any gradient.")

@@ -35,6 +35,7 @@ def stack_key(job: Job) -> Hashable:
         *((weight.shape, weight.requires_grad) for weight in network.parameters()),
         *((tensor.shape[1:], tensor.dtype) for tensor in (*job.train.inputs, job.train.target)),
         job.train.task.weights is None,
+        job.train.reader is None,
         (job.loss.id, repr(job.loss.param_vals)),
         (job.optimizer.id, optimizer.get("amsgrad"), optimizer.get("param_groups")),
         settings.batch_size or default_batch_size(len(job.train)),

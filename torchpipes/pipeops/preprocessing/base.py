@@ -1,12 +1,12 @@
 """The bases of preprocessing ops, for users' own too."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from torchpipes import params
-from torchpipes.data.column import Column, Kind
+from torchpipes.data.column import TABULAR, Column, Kind
 from torchpipes.data.frames import require_columns
 from torchpipes.data.selectors import Selector, SelectorParam
 from torchpipes.data.task import Task
@@ -31,7 +31,7 @@ class PipeOpPreprocess(PipeOp):
     Both get the task with only the affected features: those of `kinds` that `affect_columns` chooses.
     """
 
-    kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
+    kinds: ClassVar[tuple[Kind, ...]] = TABULAR
     keeps_values: ClassVar[bool] = True  # the new features stand for the old ones
     Params: ClassVar[type[params.Params]] = ColumnParams
 

@@ -7,6 +7,8 @@ from torchpipes.training.steps.distributed import DistributedStep
 from torchpipes.training.steps.fast import FastStep
 from torchpipes.training.steps.plain import PlainStep, needs_closure
 
+_STREAMED = "lazy tensors are read batch by batch"
+
 
 def choose_step(ctx: Context) -> PlainStep:
     """The step for a fit whose callbacks have begun."""
@@ -28,6 +30,8 @@ def _against_capturing(ctx: Context) -> str:
         return "several processes share the fit"
     if ctx.device.type != "cuda":
         return f"the device is {ctx.device}"
+    if ctx.train.stream is not None:
+        return _STREAMED
     settings = ctx.settings
     if settings.accumulate > 1 or settings.batch_sampler or settings.compile or settings.precision != "float32":
         return "accumulate, batch_sampler, compile or precision is set"
@@ -43,6 +47,8 @@ def against_stacking(ctx: Context) -> str:
         return "only the fast step stacks"
     if settings.sampler or settings.batch_sampler:
         return "a sampler draws the rows"
+    if ctx.train.stream is not None:
+        return _STREAMED
     if ctx.job.checkpoint is not None:
         return "the fit resumes"
     for callback in ctx.job.callbacks:

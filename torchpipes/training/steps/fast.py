@@ -52,7 +52,8 @@ class FastStep(PlainStep):
         if self.ctx.loss_fn is not self.ctx.job_loss_fn:
             self._stop_replaying()
         shortcuts = self._shortcuts or self.take_shortcuts()
-        self._feed = self._gathered(updates) if shortcuts.replays and not self._is_watched else None
+        can_gather = shortcuts.replays and not self._is_watched and self.ctx.train.stream is None
+        self._feed = self._gathered(updates) if can_gather else None
 
     def __call__(self, update: Update) -> None:
         if self._feed is None:

@@ -30,6 +30,7 @@ class PlainStep:
         """Prepare for an epoch's updates."""
         if self._watched:
             self._weights = self.ctx.weights()
+        self.ctx.train.announce((self._own(rows) for update in updates for rows in update), self.ctx.epoch)
         self._losses: list[tuple[torch.Tensor, int]] = []
         self._outputs: list[torch.Tensor] = []
         self._keeps_outputs = keeps_outputs
@@ -52,6 +53,10 @@ class PlainStep:
 
     def release(self) -> None:
         """Leave the network and the optimizer as ordinary ones."""
+
+    def _own(self, rows: torch.Tensor) -> torch.Tensor:
+        """The rows of a batch that this process trains on."""
+        return rows
 
     def _batch(self, rows: torch.Tensor) -> Batch:
         return self.ctx.train.batch(rows)

@@ -1,0 +1,135 @@
+import multiprocessing
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import torchpipes as tp
+from tests.lazy.support import Counting, assert_same_weights, learner_of, task_of, values_of
+from torchpipes import nn, po, t_clbk
+from torchpipes.training import job
+
+VALUES = values_of()
+
+
+class Noisy(Counting):
+    def __getitem__(self, number):
+        return super().__getitem__(number)[0] + np.random.normal(size=3).astype(np.float32)
+
+
+@pytest.mark.parametrize("step", ["auto", "plain"])
+@pytest.mark.parametrize("options", [{}, {"tensor_dataset": False}, {"tensor_dataset": False, "num_workers": 1}])
+def test_a_lazy_column_trains_as_the_same_numbers_in_a_table_do(step, options):
+    task, shared = task_of(VALUES), {"step": step, "validate": 0.25, "measures_train": "classif.acc"}
+    table = tp.as_task_classif(VALUES, task.truth().to_numpy())
+    expected = learner_of(ingress=po("torch_ingress_num"), **shared).train(table)
+    learner = learner_of(**shared, **options).train(task)
+    assert_same_weights(learner, expected)
+    np.testing.assert_allclose(learner.history, expected.history, rtol=1e-5)
+    np.testing.assert_allclose(learner.predict(task).prob, expected.predict(table).prob, rtol=1e-5)
+    assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize(
+    ("setting", "limit", "reads"), [("auto", 288, 1), ("auto", 287, 3), (True, 0, 1), (False, 288, 3)]
+)
+def test_rows_are_read_once_if_they_fit(setting, limit, reads, monkeypatch):
+    monkeypatch.setattr(job, "MAX_KEPT_BYTES", limit)
+    dataset = Counting(VALUES)
+    learner_of(epochs=3, tensor_dataset=setting).train(task_of(dataset))
+    assert dataset.reads.count(23) == reads
+
+
+def test_a_mapped_file_is_never_copied(tmp_path):
+    np.save(tmp_path / "x.npy", VALUES)
+    prepared, _ = learner_of().prepare(task_of(np.load(tmp_path / "x.npy", mmap_mode="r")))
+    assert not prepared.train.inputs
+    assert not prepared.train.reader.tensors
+
+
+def test_a_dataset_that_draws_is_read_in_each_epoch_under_the_seed():
+    dataset, state = Noisy(VALUES), np.random.get_state()[1].copy()
+    learner = learner_of(epochs=3).train(task_of(dataset))
+    assert dataset.reads.count(23) == 3
+    assert_same_weights(learner, learner_of(epochs=3, num_workers=1).train(task_of(dataset)), rtol=0, atol=0)
+    np.testing.assert_array_equal(np.random.get_state()[1], state)
+
+
+def test_resuming_a_stream_equals_an_uninterrupted_fit(tmp_path):
+    task, saving = task_of(Noisy(VALUES)), t_clbk("checkpoint", path=tmp_path, freq=1)
+    learner_of(callbacks=saving).train(task)
+    assert_same_weights(learner_of(epochs=4, resume=tmp_path).train(task), learner_of(epochs=4).train(task))
+    with pytest.raises(tp.LoadError, match="training data"):
+        learner_of(epochs=4, resume=tmp_path).train(task_of(Noisy(2 * VALUES)))
+
+
+@pytest.mark.parametrize("options", [{}, {"tensor_dataset": False}, {"tensor_dataset": False, "num_workers": 1}])
+def test_an_unreadable_item_is_named(options):
+    message = "The row 117 of 'x' cannot be read from item 17 of the Counting. OSError: bad sector$"
+    with pytest.raises(tp.DataError, match=message):
+        learner_of(**options).train(task_of(Counting(VALUES, broken=17)))
+    assert not multiprocessing.active_children()
+
+
+def test_faulty_images_are_named(tmp_path):
+    paths = [tmp_path / f"{number}.png" for number in range(12)]
+    for path in paths:
+        Image.new("RGB", (4, 4)).save(path)
+    learner = learner_of().train(task_of(paths))
+    Image.new("RGB", (4, 5)).save(paths[10])
+    with pytest.raises(tp.DataError, match=r"row 110 of 'x' has the shape \(3, 5, 4\), not \(3, 4, 4\).*trafo_resize"):
+        learner.predict(task_of(paths))
+    paths[9].write_text("no image")
+    with pytest.raises(tp.DataError, match=r"row 109 of 'x' cannot be read from the file .*9\.png"):
+        learner.predict(task_of(paths))
+
+
+def test_bytes_are_scaled_and_other_whole_numbers_are_codes():
+    for dtype, expected in ((np.uint8, torch.full((6, 2), 0.2)), (np.int16, torch.full((6, 2), 51))):
+        [descriptor] = po("torch_ingress_ltnsr").train(task_of(np.full((6, 2), 51, dtype)))
+        torch.testing.assert_close(descriptor.task.inputs["torch_ingress_ltnsr"].read(0, 6), expected)
+
+
+def test_mistakes_name_their_fix():
+    task, gapped = task_of(VALUES), VALUES.copy()
+    gapped[20, 1] = np.nan
+    mistakes = {
+        "row 120 of 'x' has values that are missing": lambda: learner_of().train(task_of(gapped)),
+        "there are: none. Make a column with as_lazy_tensor": lambda: learner_of().train(tp.tsk("iris")),
+        "there are: 'x', 'z'.*feature=": lambda: learner_of().train(task_of(VALUES, z=tp.as_lazy_tensor(VALUES))),
+        r"x \(lazy_tensor\).*torch_ingress_ltnsr": lambda: learner_of(ingress=po("torch_ingress_num")).train(task),
+        r"shape is \(None, 4\)": lambda: po("torch_ingress_ltnsr", shape=(None, 4)).train(task),
+        "comes from as_lazy_tensor": lambda: learner_of().train(task).predict_newdata({"x": ["a.png"]}),
+        "any length, pass shape=": lambda: learner_of().train(task_of(Counting([*VALUES, VALUES[0, :2]]))),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(tp.Error, match=message):
+            mistake()
+
+
+def test_tables_and_several_lazy_columns_stay_aligned_in_a_stream():
+    seen = []
+    numbers = np.arange(24, dtype=np.float32)
+    task = task_of(numbers[:, None], z=tp.as_lazy_tensor(-numbers[:, None]), n=2 * numbers)
+    inputs = [*(po("torch_ingress_ltnsr", id=name, feature=name) for name in "xz"), po("torch_ingress_num")]
+    watch = tp.torch_callback("watch", on_batch_end=lambda ctx: seen.append(torch.cat(ctx.batch.x, 1)))
+    learner_of(ingress=inputs >> nn("merge_cat"), tensor_dataset=False, callbacks=watch, epochs=1).train(
+        task, range(3, 24)
+    )
+    assert sorted(torch.cat(seen).tolist()) == [[n, -n, 2 * n] for n in range(3, 24)]
+
+
+def test_a_trained_learner_holds_no_source():
+    sizes = [len(pickle.dumps(learner_of(epochs=1, batch_size=999).train(task_of(values_of(n))))) for n in (24, 2400)]
+    assert sizes[1] < sizes[0] + 100
+
+
+@pytest.mark.parametrize(("setting", "step"), [("auto", "stacked"), (False, "read batch by batch")])
+def test_resampling(setting, step):
+    learner = learner_of(tensor_dataset=setting)
+    result = tp.resample(tp.tsk("lazy_iris"), learner, tp.rsmp("cv", folds=2), seed=1)
+    assert step in result.score("classif.ce").to_string()
+    assert pd.concat(one.response for one in result.predictions).index.sort_values().tolist() == list(range(150))

@@ -1,0 +1,1 @@
+"""Columns of tensors that are loaded only when a batch needs them."""

@@ -1,0 +1,162 @@
+"""To a lazy column and back."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from torchpipes.data.column import MISSING
+from torchpipes.data.lazy.array import LazyItem, LazyTensor
+from torchpipes.data.lazy.loader import Loader, of_one_dtype
+from torchpipes.data.lazy.sources import (
+    IMAGE_CHANNELS,
+    ArraySource,
+    DatasetSource,
+    ImageSource,
+    ListSource,
+    RowShape,
+    Source,
+    as_tensor,
+    fits,
+)
+from torchpipes.errors import DataError, ParamError, listing
+
+
+def as_lazy_tensor(
+    data: Any,
+    shape: Sequence[int | None] | None = None,
+    *,
+    key: int | str | None = None,
+    mode: Literal["RGB", "L", "RGBA"] = "RGB",
+) -> LazyTensor:
+    """A column for a frame, with one tensor a row. Nothing is loaded or copied from files, arrays and datasets.
+
+    Args:
+        data: A tensor or an array, whose first axis is the rows; the path of a `.npy` file, which is
+            memory-mapped; a list of image paths; a list of sequences; or a map-style torch `Dataset`.
+        shape: `(None, ...)`, where the data do not tell it. None on axis 1 declares sequences of any length.
+        key: The element of a dataset's items. By default the item itself, or the first of a tuple.
+        mode: The channels that image files are converted to.
+    """
+    data = data.array if is_lazy_tensor(data) and isinstance(data, pd.Series) else data
+    if isinstance(data, LazyTensor) and shape is None:
+        return data.copy()
+    if mode not in IMAGE_CHANNELS:
+        raise ParamError(f"mode must be one of {listing(IMAGE_CHANNELS)}, got {mode!r}.")
+    is_dataset = isinstance(data, torch.utils.data.Dataset)
+    if key is not None and not is_dataset:
+        raise ParamError(f"key= picks from the items of a torch Dataset, but this is a {type(data).__name__}.")
+    is_missing = None
+    if is_dataset:
+        source = _from_dataset(data, key)
+    elif isinstance(data, str | os.PathLike):
+        source = _from_file(os.fspath(data))
+    elif isinstance(data, Tensor):
+        source = _from_array((data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))
+    elif isinstance(data, np.ndarray) and (data.ndim != 1 or data.dtype.kind not in "OUT"):
+        source = _from_array(data)
+    elif isinstance(data, list | tuple | np.ndarray | pd.Series | pd.Index):
+        is_missing = np.array([pd.api.types.is_scalar(cell) and pd.isna(cell) for cell in data], bool)
+        source = _from_cells([cell for cell, lacks in zip(data, is_missing, strict=True) if not lacks], mode)
+    else:
+        raise DataError(
+            "as_lazy_tensor takes a tensor, an array, the path of a .npy file, a list of image paths or of "
+            f"sequences, or a torch Dataset, got a {type(data).__name__}."
+        )
+    if shape is not None:
+        source.shape = _declared(shape, source.shape)
+    ids = np.arange(len(source)) if is_missing is None else np.where(is_missing, MISSING, (~is_missing).cumsum() - 1)
+    return LazyTensor(Loader(source), ids)
+
+
+def _from_dataset(dataset: Any, key: int | str | None) -> Source:
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
+        raise DataError(f"Rows are drawn by number, so the {type(dataset).__name__} needs __len__ and __getitem__.")
+    return DatasetSource(dataset, key)
+
+
+def _from_file(path: str) -> Source:
+    if not path.endswith(".npy"):
+        raise DataError(f"One path must be that of a .npy file, got {path!r}. For images, pass a list of paths.")
+    try:
+        return _from_array(np.lib.format.open_memmap(os.path.abspath(path), mode="r"))
+    except (OSError, ValueError) as error:
+        raise DataError(f"The file {path} cannot be mapped: {error}") from error
+
+
+def _from_array(array: Any) -> Source:
+    if not array.ndim or array.dtype.kind not in "biuf":
+        raise DataError(f"An array needs rows and real numbers, got {array.dtype} values of the shape {array.shape}.")
+    return ArraySource(array)
+
+
+def _from_cells(cells: list[Any], mode: str) -> Source:
+    if cells and all(isinstance(cell, str | os.PathLike) for cell in cells):
+        return ImageSource([os.path.abspath(path) for path in cells], mode)
+    items = []
+    for cell in cells:
+        try:
+            items.append(as_tensor(cell))
+        except ValueError as error:
+            raise DataError(f"The cell {cell!r:.60} is no tensor. {error}") from error
+    return ListSource(of_one_dtype(items))
+
+
+def _declared(shape: Sequence[int | None], known: RowShape | None) -> RowShape:
+    is_shape = isinstance(shape, tuple | list) and all(size is None or isinstance(size, int) for size in shape)
+    if not (is_shape and shape and shape[0] is None):
+        raise ParamError(f"shape starts with None for the rows, as in (None, 3, 32, 32), got {shape!r}.")
+    if known is not None and not fits(shape[1:], known):
+        raise DataError(f"shape is {tuple(shape)}, but the data have {(None, *known)}.")
+    return tuple(shape[1:])
+
+
+def is_lazy_tensor(x: object) -> bool:
+    """Whether a value is a lazy column, bare or as a Series."""
+    return isinstance(x.array if isinstance(x, pd.Series) else x, LazyTensor)
+
+
+def lazy_shape(x: Any) -> RowShape | None:
+    """The shape of a lazy column, with None for the rows and for unknown sizes. None if nothing is known."""
+    shape = _lazy_array(x).loader.shape
+    return None if shape is None else (None, *shape)
+
+
+def materialize(x: Any, device: str | torch.device = "cpu", rbind: bool = False) -> Any:
+    """Load a lazy column as a list with one tensor a row, or with `rbind` as one tensor.
+
+    A cell gives its tensor. A frame or a dict gives a dict in which the lazy columns are loaded.
+    """
+    shared: dict[Any, Any] = {}
+
+    def loaded(column: Any) -> Any:
+        array = _lazy_array(column)
+        labels = column.index if isinstance(column, pd.Series) else range(len(array))
+        if not len(array):
+            return torch.empty(0, *(size or 0 for size in array.loader.shape or ()), device=device) if rbind else []
+        rows = array.loader.read(array.ids, lambda position: f"The row {labels[position]}", shared)
+        if not rbind:
+            return [row.to(device) for row in rows]
+        if isinstance(rows, list):
+            shapes = dict.fromkeys(tuple(row.shape) for row in rows)
+            raise DataError(f"rbind needs rows of one shape, got {listing(shapes, 3)}.")
+        return rows.to(device)
+
+    if isinstance(x, LazyItem):
+        return loaded(LazyTensor(x.loader, np.array([x.id])))[0]
+    if isinstance(x, pd.DataFrame | Mapping):
+        return {name: loaded(column) if is_lazy_tensor(column) else column for name, column in x.items()}
+    return loaded(x)
+
+
+def _lazy_array(x: Any) -> LazyTensor:
+    array = x.array if isinstance(x, pd.Series) else x
+    if not isinstance(array, LazyTensor):
+        raise DataError(f"Expected a lazy column, as as_lazy_tensor makes it, got a {type(x).__name__}.")
+    return array

@@ -1,0 +1,87 @@
+"""A lazy column as the input of a network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpipes.data.column import Array, Column
+from torchpipes.data.inputs import Input
+from torchpipes.data.lazy.loader import Loader, Rows, as_floats
+from torchpipes.data.lazy.sources import RowShape, Shared, fits
+from torchpipes.errors import DataError
+
+LENGTHS = "__lengths"  # after an input's id, it is the id of the rows' lengths
+
+
+@dataclass(frozen=True, eq=False)
+class LazyInput(Input):
+    """One lazy column, whose rows have `shape`. If its first size is None, they are padded with zeros."""
+
+    shape: RowShape
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.columns))
+
+    @property
+    def column(self) -> Column:
+        return self.columns[self.name]
+
+    @property
+    def loader(self) -> Loader:
+        assert self.column.loader is not None
+        return self.column.loader
+
+    @property
+    def is_padded(self) -> bool:
+        return self.shape[:1] == (None,)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self.batch(np.arange(start, stop), lambda position: f"The row {start + position}", {})[0]
+
+    def ids(self, positions: Array) -> Array:
+        """The items of the rows at these positions."""
+        column = self.column
+        return column.data[positions if column.rows is None else column.rows[positions]]
+
+    def batch(self, positions: Array, name_row: Callable[[int], str], shared: Shared) -> tuple[Tensor, Tensor | None]:
+        """Some rows as the network takes them, and their lengths if they are padded."""
+        return self.joined(self.loader.read(self.ids(positions), name_row, shared), name_row)
+
+    def joined(self, rows: Rows, name_row: Callable[[int], str]) -> tuple[Tensor, Tensor | None]:
+        """Rows that were read, checked and as one tensor."""
+        shapes = [rows.shape[1:]] * len(rows) if isinstance(rows, Tensor) else [row.shape for row in rows]
+        self._check(shapes, name_row)
+        if isinstance(rows, list):
+            rows = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        if self.dtype.is_floating_point:
+            rows = as_floats(rows)
+        elif rows.is_floating_point():
+            raise DataError(f"{name_row(0)} holds floats, but the network takes whole numbers, as in its first row.")
+        values = rows.to(self.dtype).contiguous()
+        if not values.sum().isfinite() and not (finite := values.isfinite().reshape(len(values), -1).all(1)).all():
+            raise DataError(
+                f"{name_row(int(finite.int().argmin()))} has values that are missing, infinite, or too large for "
+                "float32. Drop the row, or replace them in a step from pipeop_preproc_torch."
+            )
+        return values, torch.tensor([shape[0] for shape in shapes]) if self.is_padded else None
+
+    def _check(self, shapes: list[torch.Size], name_row: Callable[[int], str]) -> None:
+        wanted = self.shape
+        for shape in dict.fromkeys(shapes):
+            if not shape.numel():
+                raise DataError(f"{name_row(shapes.index(shape))} is empty. Drop such rows.")
+            if not fits(shape, wanted):
+                is_sequence = fits(shape[1:], wanted[1:]) and len(shape) < 3
+                fix = (
+                    f"For sequences of any length, pass shape={(None, None, *wanted[1:])} to the ingress op."
+                    if is_sequence
+                    else 'For images, put po("trafo_resize", size=(height, width)) before the ingress op.'
+                )
+                raise DataError(f"{name_row(shapes.index(shape))} has the shape {tuple(shape)}, not {wanted}. {fix}")
+            wanted = (None, *shape[1:]) if self.is_padded else tuple(shape)  # the rows of one batch must agree

@@ -1,0 +1,171 @@
+"""Where the tensors of a lazy column come from."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpipes.data.column import Array
+from torchpipes.data.lazy.extras import require
+from torchpipes.errors import DataError, listing
+
+RowShape: TypeAlias = tuple[int | None, ...]  # without the batch axis
+Shared: TypeAlias = dict[Any, Any]  # what the columns of one batch read once for all
+
+IMAGE_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+
+
+class Source:
+    """Numbered tensors. `shape` is that of one, or None if nothing is known of it."""
+
+    shape: RowShape | None = None
+    is_mapped = False  # the operating system keeps of it in memory what fits
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def read(self, ids: Array, shared: Shared) -> Tensor | Iterator[Tensor]:
+        """Copies of some items: as one tensor, or one by one."""
+        raise NotImplementedError
+
+    def describe(self, id: int) -> str:
+        """An item as an error names it."""
+        return f"item {id}"
+
+
+class ArraySource(Source):
+    """The rows of an array in memory or in a memory-mapped file, which pickles as its path."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.shape = array, array.shape[1:]
+        self._file = _mapped_file(array)
+        self.is_mapped = self._file is not None
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def read(self, ids: Array, shared: Shared) -> Tensor:
+        rows = np.asarray(self._array)[ids]
+        return torch.from_numpy(np.ascontiguousarray(rows, rows.dtype.newbyteorder("=")))
+
+    def describe(self, id: int) -> str:
+        return f"item {id}" if self._file is None else f"item {id} of {self._file.filename}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        array, file = self._array, self._file
+        if file is None or file.filename is None or file.mode == "c":  # its changes are not in the file
+            return ArraySource, (array,)
+        offset = file.offset + array.ctypes.data - file.ctypes.data
+        return _mapped_again, (file.filename, array.shape, array.dtype, offset, array.strides)
+
+
+def _mapped_file(array: Any) -> np.memmap[Any, Any] | None:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+
+
+def _mapped_again(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> ArraySource:
+    return ArraySource(np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides))
+
+
+class ListSource(Source):
+    """Tensors in memory, whose sizes may differ."""
+
+    def __init__(self, items: Sequence[Tensor]) -> None:
+        self._items = items
+        shapes = {item.shape for item in items if item.numel()}
+        if len(set(map(len, shapes))) > 1:
+            raise DataError(f"The rows need the same number of axes, got the shapes {listing(map(tuple, shapes), 4)}.")
+        self.shape = common_shape(list(shapes))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def read(self, ids: Array, shared: Shared) -> Iterator[Tensor]:
+        return (self._items[id].clone() for id in ids.tolist())
+
+
+class DatasetSource(Source):
+    """One element of each item of a map-style dataset."""
+
+    def __init__(self, dataset: Any, key: int | str | None) -> None:
+        self._dataset, self._key = dataset, key
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def read(self, ids: Array, shared: Shared) -> Iterator[Tensor]:
+        key = (id(self._dataset), ids.tobytes())
+        if key not in shared:
+            shared[key] = [self._dataset[number] for number in ids.tolist()]
+        return (as_tensor(self._element(item)) for item in shared[key])
+
+    def describe(self, id: int) -> str:
+        return f"item {id} of the {type(self._dataset).__name__}"
+
+    def _element(self, item: Any) -> Any:
+        if self._key is not None:
+            return item[self._key]
+        if isinstance(item, Mapping):
+            raise DataError(f"It is a dict. Pass one of {listing(item)} to as_lazy_tensor as key=.")
+        return item[0] if isinstance(item, tuple) else item
+
+
+class ImageSource(Source):
+    """Image files as `(channels, height, width)`, turned upright as their EXIF data say."""
+
+    def __init__(self, paths: Sequence[str], mode: str) -> None:
+        self._paths, self._mode = np.array(paths, np.dtypes.StringDType()), mode
+        self.shape = (IMAGE_CHANNELS[mode], None, None)
+        require("PIL", "Reading images")
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def read(self, ids: Array, shared: Shared) -> Iterator[Tensor]:
+        return map(self._decoded, self._paths[ids].tolist())
+
+    def describe(self, id: int) -> str:
+        return f"the file {self._paths[id]}"
+
+    def _decoded(self, path: str) -> Tensor:
+        from PIL import Image, ImageOps
+
+        with Image.open(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if not image.mode.startswith(("I", "F")):
+                return as_tensor(image.convert(self._mode))
+            # Pillow's conversion would cut deeper pixels off at 255.
+            gray = as_tensor(image).float() / (1 if image.mode == "F" else 65535)
+        return torch.cat([gray, gray, gray, torch.ones_like(gray)][: IMAGE_CHANNELS[self._mode]])
+
+
+def as_tensor(item: Any) -> Tensor:
+    """A copy of a tensor, an array, numbers or a Pillow image."""
+    if isinstance(item, Tensor):
+        return item.detach().as_subclass(Tensor).to("cpu", copy=True)
+    array = np.asarray(item)
+    if array.dtype.kind not in "biuf":
+        raise DataError(f"A tensor holds numbers, got {type(item).__name__} with {array.dtype} values.")
+    tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    is_image = hasattr(item, "getbands")
+    return torch.atleast_3d(tensor).permute(2, 0, 1).contiguous() if is_image else tensor
+
+
+def common_shape(shapes: Sequence[RowShape | None]) -> RowShape | None:
+    """The shape that has None where these differ."""
+    known = [shape for shape in shapes if shape is not None]
+    if len(known) < len(shapes) or len(set(map(len, known))) != 1:
+        return None
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*known, strict=True))
+
+
+def fits(shape: Sequence[int | None], wanted: RowShape) -> bool:
+    """Whether two shapes agree wherever both know a size."""
+    return len(shape) == len(wanted) and all(a == b or None in (a, b) for a, b in zip(shape, wanted, strict=True))
