@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -35,31 +35,38 @@ _CYCLE_SECONDS = {
 _NEARLY_A_CYCLE = 0.85  # from Monday to Sunday is 6/7 of a week
 WAVE_NAMES = rf"\.({'|'.join(_PERIODS)})_(sin|cos)$"
 _CLOCK_UNITS = {"hour": 3600, "minute": 60, "second": 1}
-_CALENDAR_UNITS = {"month": ("M", "Y"), "day_of_year": ("D", "Y"), "day_of_month": ("D", "M")}
 
 
-def _part(seconds: Array, part: str) -> Array:
+# The steps are plain arithmetic, without datetime64 and np.asarray, so that export_onnx can follow them.
+def _part(seconds: Array, part: str) -> Any:
     if part == "time":
         return seconds
     if part in _CLOCK_UNITS:
-        return np.asarray(np.floor(seconds / _CLOCK_UNITS[part]) % _PERIODS[part])
+        return np.floor(seconds / _CLOCK_UNITS[part]) % _PERIODS[part]
+    days = np.floor(seconds / _DAY)
     if part == "day_of_week":
-        return np.asarray((np.floor(seconds / _DAY) + 3) % 7)  # 1970 began on a Thursday
-    days = np.floor(seconds / _DAY).astype("datetime64[D]")
-    if part == "year":
-        return np.asarray((days.astype("datetime64[Y]") - np.datetime64("1970")) / np.timedelta64(1, "Y") + 1970)
-    unit, within = _CALENDAR_UNITS[part]
-    elapsed = days.astype(f"datetime64[{unit}]") - days.astype(f"datetime64[{within}]")
-    return np.asarray(elapsed / np.timedelta64(1, unit) + 1)  # type: ignore[call-overload]
+        return (days + 3) % 7  # 1970 began on a Thursday
+    year = np.floor((days + 3) / 365.2425) + 1970  # right, or one too high around New Year
+    year = year - (days < _first_day(year))
+    elapsed, leap_day = days - _first_day(year), _first_day(year + 1) - _first_day(year) - 365
+    even = elapsed + (elapsed >= 59 + leap_day) * (2 - leap_day)  # as if February had 30 days
+    month = np.floor((12 * even + 373) / 367)
+    day_of_month = even - np.floor((367 * month - 362) / 12) + 1
+    return {"year": year, "month": month, "day_of_year": elapsed + 1, "day_of_month": day_of_month}[part]
 
 
-def _wave(values: Array, period: int, wave: np.ufunc) -> Array:
+def _first_day(year: Array) -> Any:
+    leap_days = np.floor((year - 1969) / 4) - np.floor((year - 1901) / 100) + np.floor((year - 1601) / 400)
+    return 365 * (year - 1970) + leap_days
+
+
+def _wave(values: Array, period: int, wave: np.ufunc) -> Any:
     # Unrounded, sin(pi) differs from sin(0), and a scaler would blow that difference up.
-    return np.asarray(wave(values * (2 * np.pi / period)).round(12))
+    return wave(values * (2 * np.pi / period)).round(12)
 
 
-def _clipped(values: Array, lowest: float, highest: float) -> Array:
-    return np.asarray(np.minimum(np.maximum(values, lowest), highest))
+def _clipped(values: Array, lowest: float, highest: float) -> Any:
+    return np.minimum(np.maximum(values, lowest), highest)
 
 
 @builtin
