@@ -195,6 +195,23 @@ FT = {"attention_n_heads": 2, "ffn_d_hidden": 5}
 ENCODER = {"nhead": 2, "dim_feedforward": 5}
 STACKED = {"hidden_size": 3, "num_layers": 2, "bidirectional": True, "return_sequences": False}
 
+
+def angles(m, x):
+    return 2 * torch.pi * torch.einsum("bf,fn->bfn", x, m.frequencies)
+
+
+def by_feature(m, entries):
+    return torch.einsum("bfn,fdn->bfd", entries, m.weight) + m.bias
+
+
+def periodic(m, x):
+    return by_feature(m, torch.dstack([angles(m, x).cos(), angles(m, x).sin()]))
+
+
+def bin_shares(m, x):
+    return F.hardtanh((x[..., None] - m.edges[:, :-1]) * m.slopes, 0, 1)
+
+
 CASES = [
     *(Case(key, values, [SEQUENCES], lambda m, x, f=f: f(x)) for key, (values, f) in ELEMENTWISE.items()),
     *(case for rank in (1, 2, 3) for case in window_cases(rank)),
@@ -227,6 +244,14 @@ CASES = [
     Case("embedding", {"num_embeddings": 5, "embedding_dim": 3}, [codes(None, "seq")], lambda m, x: m.weight[x]),
     Case("tokenizer_num", {"d_token": 3}, [ROWS], lambda m, x: torch.einsum("bf,fd->bfd", x, m.weight) + m.bias),
     Case("tokenizer_categ", {"d_token": 3, "cardinalities": (3, 2)}, [codes(None, 2)], lambda m, x: m.weight[x + torch.tensor([0, 3])] + m.bias),
+    Case("smooth_clip", {"limit": 2.0}, [ROWS], lambda m, x: x / (1 + (x / 2) ** 2).sqrt()),
+    Case("feature_scale", {}, [SEQUENCES], lambda m, x: x @ m.weight.diag()),
+    Case("parametric_activation", {"activation": "mish"}, [SEQUENCES], lambda m, x: (1 - m.weight) * x + m.weight * F.mish(x)),
+    Case("periodic_embedding", {"d_embedding": 3, "n_frequencies": 2}, [ROWS], periodic),
+    Case("periodic_embedding", {"d_embedding": 3, "n_frequencies": 2, "lite": True}, [ROWS], periodic),
+    Case("pbld_embedding", {}, [ROWS], lambda m, x: torch.dstack([by_feature(m, (angles(m, x) + m.phases).cos()), x])),
+    Case("piecewise_linear_encoding", {"n_bins": 5}, [ROWS], bin_shares),
+    Case("piecewise_linear_embedding", {"n_bins": 5, "d_embedding": 3}, [ROWS], lambda m, x: by_feature(m, bin_shares(m, x)) + x[..., None] * m.direction),
     Case("merge_sum", {}, [SEQUENCES, SEQUENCES, (None, 1, 4)], lambda m, a, b, c: a + b + c),
     Case("merge_prod", {"innum": 2}, [ROWS, (None, 1)], lambda m, a, b: a * b),
     Case("merge_cat", {"dim": 1}, [SEQUENCES, (None, 2, 4)], lambda m, a, b: torch.hstack([a, b])),

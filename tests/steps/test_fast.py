@@ -34,7 +34,7 @@ def same_shape(shapes_in):
     return shapes_in
 
 
-ACTIVATIONS = ["relu", "tanh", "sigmoid", "silu", "gelu", "elu", "selu", "leaky_relu", "identity"]
+ACTIVATIONS = ["relu", "tanh", "sigmoid", "silu", "gelu", "elu", "selu", "leaky_relu", "mish", "identity"]
 REPLAYED = [
     *map(nn, ACTIVATIONS),
     nn("linear", out_features=6),
@@ -47,7 +47,7 @@ REPLAYED = [
     nn("flatten"),
 ]
 OTHERS = [
-    nn("mish"),
+    nn("softsign"),
     nn("prelu"),
     nn("gelu", approximate="tanh"),
     nn("batch_norm1d", momentum=None),

@@ -12,6 +12,7 @@ from torchpipes.graph.channel import NO_OP
 from torchpipes.graph.graph import Graph
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.learners.learner import Learner
+from torchpipes.learners.preset import Preset
 from torchpipes.learners.wrapper import Wrapper
 from torchpipes.params import Configurable
 from torchpipes.params.tuning import TuneToken, tokens_in
@@ -26,7 +27,7 @@ class SearchSpace:
     """A learner's tokens. A candidate has values only for those whose ops its branches and blocks use."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner = learner
+        self.learner = learner = _with_tokens(learner)
         slots = dict(learner._slots())
         self._slots = {name: slots[name] for name in tokens_in(learner.param_set.values)}
         every = {name: s.value.completed(s.owner._schema(), s.name, s.owner.id) for name, s in self._slots.items()}
@@ -84,6 +85,14 @@ class SearchSpace:
         for name in self.tokens.keys() - values.keys():
             del learner.param_set.values[name]
         return learner
+
+
+def _with_tokens(learner: Learner) -> Learner:
+    """The learner, or, if it has no tokens and is a preset or a bag of one, a copy with the preset's own."""
+    preset = next((slot.owner for _, slot in learner._slots() if isinstance(slot.owner, Preset)), None)
+    if preset is None or tokens_in(learner.param_set.values):
+        return learner
+    return learner.clone(param_vals=preset.search_space())
 
 
 def _find_idle(part: Any, value_of: Callable[[PipeOp, str], Any], idle: set[Configurable]) -> None:

@@ -1,24 +1,72 @@
 """The base of the ready-made learners: parameters, and a function that builds a graph from them."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
+
+from pydantic import Field
+from pydantic.fields import FieldInfo
 
 from torchpipes import params
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
 from torchpipes.learners.learner import Learner, TrainingConfig, completed, training_slots
 from torchpipes.params.param_set import Slot
+from torchpipes.params.tuning import TuneToken
+from torchpipes.pipeops.model import CallbacksLike, OptimizerLike
 from torchpipes.registry.lookups import po
+from torchpipes.training.callback import TorchCallback, as_torch_callbacks
+from torchpipes.training.callbacks.schedulers import Scheduler
+
+
+class PresetConfig(TrainingConfig):
+    optimizer: OptimizerLike | None = Field(None, description="By default, the preset's own.")
+    callbacks: CallbacksLike | None = Field(  # type: ignore[assignment]
+        None, description="They join the preset's own. A schedule replaces its schedule, and `[]` removes all."
+    )
+
+
+class _SlotWithDefault(Slot):
+    """A training parameter whose default is the preset's."""
+
+    default: Any
+
+    @property
+    def field(self) -> FieldInfo:
+        field = copy.copy(super().field)
+        field.default, field.default_factory = self.default, None
+        return field
 
 
 class Preset(Learner):
-    """A subclass declares `Params` and defines `_network`. Its id starts with `classif.` or `regr.`."""
+    """A subclass declares `Params` and defines `_network`. Its id starts with `classif.` or `regr.`.
 
-    Config: ClassVar[type[params.Params]] = TrainingConfig
+    Attributes:
+        default_optimizer, default_callbacks: Their keys.
+        training_defaults: Defaults for `epochs`, `opt.lr`, `loss.*`, `cb.<id>.*` and so on. Those of
+            an optimizer, a loss or a callback lapse when the user passes another.
+        default_search_space: What `tune` searches if no parameter is `to_tune`, less what the user has set.
+    """
+
+    Config: ClassVar[type[params.Params]] = PresetConfig
+    default_optimizer: ClassVar[str] = "adam"
+    default_callbacks: ClassVar[Sequence[str]] = ()
+    training_defaults: ClassVar[Mapping[str, Any]] = {}
+    default_search_space: ClassVar[Mapping[str, TuneToken]] = {}
 
     @property
     def graph(self) -> Graph:
         """A new graph for the present parameter values, to print, plot or take apart."""
-        return chain_graphs([self._network(self.param_vals), self._parts["training"]])
+        twin, given = self.clone(), self.param_set.values
+        defaults = {name: value for name, value in self._defaults().items() if name not in given}
+        if "measures_valid" in defaults and self.validate is None and not self.param_set["patience"]:
+            del defaults["measures_valid"]
+        twin.param_set.set_values(defaults)
+        return chain_graphs([self._network(self.param_vals), twin._parts["training"]])
+
+    def search_space(self) -> dict[str, TuneToken]:
+        """The default search space, for the parameters that have not been set."""
+        given = self.param_set.values
+        return {name: token for name, token in self._in_force(self.default_search_space).items() if name not in given}
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         """The ops from the task to the network's output."""
@@ -26,8 +74,42 @@ class Preset(Learner):
 
     def _make_parts(self) -> dict[str, Any]:
         model = po(f"torch_model_{self.default_id.partition('.')[0]}")
-        return {"training": completed(as_graph(model), self.config)}
+        own = as_torch_callbacks(list(self._own_callbacks))
+        chosen = {
+            "optimizer": self.config.optimizer or self.default_optimizer,
+            "callbacks": (*own, *(self.config.callbacks or ())),
+        }
+        return {"training": completed(as_graph(model), params.ParamVals({**self.config, **chosen}))}
 
     def _slots(self) -> Iterator[tuple[str, Slot]]:
         yield from ((name, Slot(self, name)) for name in self._schema().model_fields)
-        yield from training_slots(self._parts["training"])
+        defaults = self._defaults()
+        for name, slot in training_slots(self._parts["training"]):
+            if name in defaults:
+                slot = _SlotWithDefault(*slot)
+                slot.default = defaults[name]
+            yield name, slot
+
+    @property
+    def _own_callbacks(self) -> list[str]:
+        given = self.config.callbacks
+        if given is None:
+            return list(self.default_callbacks)
+        kept = (own for own in as_torch_callbacks(list(self.default_callbacks)) if given)
+        return [own.id for own in kept if not any(_replaces(one, own) for one in given)]
+
+    def _defaults(self) -> dict[str, Any]:
+        return self._in_force(self.training_defaults)
+
+    def _in_force(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        """Without the entries for those parts that the user has replaced."""
+        lapsed = (
+            *(["opt."] if self.config.optimizer else []),
+            *(["loss."] if self.config.loss else []),
+            *(f"cb.{id}." for id in set(self.default_callbacks).difference(self._own_callbacks)),
+        )
+        return {name: value for name, value in by_name.items() if not name.startswith(lapsed)}
+
+
+def _replaces(given: TorchCallback, own: TorchCallback) -> bool:
+    return given.id == own.id or (isinstance(given, Scheduler) and isinstance(own, Scheduler))

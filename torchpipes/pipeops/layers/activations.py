@@ -1,7 +1,7 @@
 """Activation functions."""
 
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,20 @@ from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import NUMBERS
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import FloatLayer, OptionalTask, ShapeKeeping, builtin
-from torchpipes.shapes import Shape, Shapes, assert_ndim, assert_not_batch_dim, common_size, valid_axis
+from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.shapes import (
+    Shape,
+    Shapes,
+    assert_known_dims,
+    assert_ndim,
+    assert_not_batch_dim,
+    common_size,
+    valid_axis,
+)
 from torchpipes.shapes.relations import divides
+from torchpipes.training.internals import is_watched
+from torchpipes.training.steps.rules import record_blend
+from torchpipes.training.steps.tape import member_rule
 
 
 class _OnNumbers(ShapeKeeping):
@@ -226,6 +237,44 @@ class ParametricRelu(ShapeKeeping, FloatLayer):
         if param_vals.num_parameters > 1:
             assert_ndim(shape, min=2)
             common_size([param_vals.num_parameters, shape[1]], "num_parameters and the size of axis 1")
+
+
+BlendedActivation = Literal["relu", "selu", "mish", "silu", "gelu"]
+_BLENDED = {
+    kind.__name__.lower(): kind for kind in (torch.nn.ReLU, torch.nn.SELU, torch.nn.Mish, torch.nn.SiLU, torch.nn.GELU)
+}
+
+
+class ParametricActivation(torch.nn.Module):
+    """Each unit learns how much of the activation to apply."""
+
+    def __init__(self, n_features: int, activation: str) -> None:
+        super().__init__()
+        self.activation: torch.nn.Module = _BLENDED[activation]()
+        self.weight = torch.nn.Parameter(torch.ones(n_features))
+
+    def forward(self, input: torch.Tensor) -> Any:
+        return input + self.weight * (self.activation(input) - input)
+
+
+member_rule(ParametricActivation, applies=lambda layer: not is_watched(layer.activation))(record_blend)
+
+
+@builtin
+class Blend(ShapeKeeping, FloatLayer):
+    """`x + a * (activation(x) - x)`, with a learned `a`, at first 1, for each entry of the last axis."""
+
+    default_id, module_generator = "nn_parametric_activation", ParametricActivation
+
+    class Params(params.Params):
+        activation: BlendedActivation = "selu"
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        assert_ndim(shape, min=2)
+        assert_known_dims(shape, -1, "the features")
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, n_features=shapes_in[0][-1])
 
 
 @builtin

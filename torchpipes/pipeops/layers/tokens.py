@@ -14,8 +14,11 @@ from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
+from torchpipes.training.steps.numeric_rules import record_lookup, record_tokenizer
+from torchpipes.training.steps.tape import member_rule
 
 Initialization = Literal["uniform", "normal"]
+_MAX_COPIED_LEVELS = 2**16  # the rule copies the table in each step, and holds the codes as floats
 
 
 def _token_weights(*sizes: int, initialization: Initialization) -> torch.nn.Parameter:
@@ -129,6 +132,10 @@ class TokenizerCateg(PipeOpTorch):
         if task is None:
             raise ShapeError("The numbers of levels come from a task. Pass task=, or set cardinalities.")
         return [len(column.levels) for column in task.columns.values() if column.is_categorical]
+
+
+member_rule(NumericTokenizer)(record_tokenizer)
+member_rule(CategoricalTokenizer, applies=lambda layer: len(layer.weight) <= _MAX_COPIED_LEVELS)(record_lookup)
 
 
 class AppendedToken(torch.nn.Module):

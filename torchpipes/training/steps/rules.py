@@ -1,7 +1,6 @@
 """How to record the layers that tabular networks are mostly made of. All others run under autograd."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from torchpipes.errors import TrainingError
 from torchpipes.training.steps.masks import can_draw
-from torchpipes.training.steps.tape import Backward, Tape, grad_of, new_buffer, rule, value_of
+from torchpipes.training.steps.tape import Backward, Members, Tape, grad_of, new_buffer, rule, rule_for, value_of
 
 aten = torch.ops.aten
 Recorded = tuple[Tensor, Backward]
@@ -53,7 +52,7 @@ _ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor], tuple[Any, tuple[Any, .
     nn.SiLU: lambda _, x, y: (aten.silu.out, (), aten.silu_backward, (x,)),
     nn.GELU: lambda _, x, y: (aten.gelu.out, (), aten.gelu_backward, (x,)),
     nn.ELU: lambda layer, x, y: (aten.elu.out, (layer.alpha,), aten.elu_backward, (layer.alpha, 1, 1, False, x)),
-    nn.SELU: lambda layer, x, y: (aten.elu.out, _selu(layer), aten.elu_backward, (*_selu(layer), False, x)),
+    nn.SELU: lambda layer, x, y: (aten.elu.out, _selu(layer), aten.elu_backward, (*_selu(layer), True, y)),
     nn.LeakyReLU: lambda layer, x, y: (
         aten.leaky_relu.out,
         (layer.negative_slope,),
@@ -71,6 +70,49 @@ def _activation(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
     return y, lambda dy, _: [tape.result(x.shape, gradient.grad_input, dy, *saved, to="grad_input")]
 
 
+@rule(nn.Mish)
+def _mish(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
+    """With `s = sigmoid(-x)`, `tanh(softplus(x))` is `2 / (1 + s^2) - 1`. torch's kernels take five times as long."""
+    one = x.new_ones(())
+    s = tape.elementwise(torch.neg, x)
+    tape.record(s.sigmoid_)
+    gate = tape.elementwise(torch.addcmul, one / 2, s, s, value=0.5)
+    tape.record(gate.reciprocal_)
+    tape.record(gate.sub_, one)
+
+    def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        dx = tape.elementwise(torch.addcmul, x, x, s, value=-1)
+        tape.record(aten.tanh_backward.grad_input, dx, gate, grad_input=dx)
+        tape.record(dx.add_, gate)
+        tape.record(dx.mul_, dy)
+        return [dx]
+
+    return tape.elementwise(torch.mul, x, gate), backward
+
+
+def record_blend(tape: Tape, layers: Members, x: Tensor) -> Recorded:
+    """The rule for `x + weight * (activation(x) - x)`."""
+    activation = layers.first.activation
+    record = rule_for(activation)
+    assert record is not None
+    rows, weight = layers.rows(x), layers.value("weight").unsqueeze(1)
+    activated, activation_backward = record(tape, activation, rows)
+    change = tape.elementwise(torch.sub, activated, rows)
+
+    def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+        dy = layers.rows(dy)
+        if (grad := layers.grad("weight")) is not None:
+            tape.record(change.mul_, dy)
+            tape.record(torch.sum, change, 1, out=grad)
+        if not wanted[0]:
+            return [None]
+        [dx] = activation_backward(dy, wanted)
+        tape.record(torch.lerp, dy, dx, weight, out=dx)
+        return [dx.view(x.shape) if dx is not None else None]
+
+    return tape.elementwise(torch.addcmul, rows, change, weight).view(x.shape), backward
+
+
 @rule(nn.Identity)
 def _identity(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
     return x, lambda dy, _: [dy]
@@ -85,7 +127,7 @@ def _flatten(tape: Tape, layer: nn.Flatten, x: Tensor) -> Recorded:
 def _dropout(tape: Tape, layer: nn.Dropout, x: Tensor) -> Recorded:
     if not (layer.training and layer.p):
         return _identity(tape, layer, x)
-    return record_masking(tape, x, partial(tape.masks.next, layer.p, x.shape))
+    return record_masking(tape, x, lambda: tape.masks.next(layer.p, x.shape))  # a schedule may lower p
 
 
 def record_masking(tape: Tape, x: Tensor, draw: Callable[[], Tensor]) -> Recorded:

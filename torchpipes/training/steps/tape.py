@@ -18,6 +18,7 @@ Rule = Callable[..., tuple[torch.Tensor, Backward]]
 R = TypeVar("R", bound=Rule)
 
 _RULES: dict[type, tuple[Rule, Callable[[Any], bool]]] = {}
+MEMBER_RULES: dict[type, Rule] = {}
 
 
 def rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
@@ -34,10 +35,64 @@ def rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> C
     return declare
 
 
+def member_rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
+    """Declare a rule that takes `Members` in the place of the layer, and so serves single fits and stacks alike."""
+
+    def declare(function: R) -> R:
+        MEMBER_RULES.update(dict.fromkeys(kinds, function))
+        rule(*kinds, applies=applies)(lambda tape, layer, *xs: function(tape, Members([layer]), *xs))
+        return function
+
+    return declare
+
+
 def rule_for(layer: torch.nn.Module) -> Rule | None:
     """The rule that records this layer, if there is one."""
     function, applies = _RULES.get(type(layer), (None, lambda layer: False))
     return function if applies(layer) else None
+
+
+class Members:
+    """The layers at one place of a stack's networks, or a single fit's layer. Their tensors get a member axis."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self.first, self._layers = layers[0], layers
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def split(self, x: torch.Tensor) -> torch.Tensor:
+        """A buffer as `(members, batch, ...)`."""
+        return x.view(len(self), len(x) // len(self), *x.shape[1:])
+
+    def rows(self, x: torch.Tensor) -> torch.Tensor:
+        """A buffer as `(members, all axes between, last axis)`."""
+        return x.view(len(self), x.shape[:-1].numel() // len(self), x.shape[-1])
+
+    def value(self, name: str) -> torch.Tensor:
+        """The memory of a weight."""
+        return _as_one([getattr(layer, name) for layer in self._layers])
+
+    def grad(self, name: str) -> torch.Tensor | None:
+        """Where a weight's gradient goes, or None if it is absent or frozen."""
+        grads = [grad_of(getattr(layer, name)) for layer in self._layers]
+        return None if grads[0] is None else _as_one(grads)
+
+    def constant(self, name: str) -> torch.Tensor:
+        """A buffer that training does not change."""
+        tensors = [getattr(layer, name) for layer in self._layers]
+        return torch.stack(tensors) if len(tensors) > 1 else _as_one(tensors)
+
+
+def _as_one(tensors: Sequence[Any]) -> torch.Tensor:
+    """A view with a member axis of tensors that lie at equal distances in one memory."""
+    first: torch.Tensor = tensors[0].detach()
+    if len(tensors) == 1 or not first.numel():
+        return first.expand(len(tensors), *first.shape)
+    distance = tensors[1].storage_offset() - tensors[0].storage_offset()
+    if any(one.data_ptr() != first.data_ptr() + n * distance * first.itemsize for n, one in enumerate(tensors)):
+        raise ValueError("the members' weights are laid out differently")
+    return first.as_strided((len(tensors), *first.shape), (distance, *first.stride()))
 
 
 class Tape:
@@ -78,11 +133,26 @@ class Tape:
         else:
             self.record(torch.addmm, bias, a, b, out=out)
 
+    def elementwise(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Add a call whose result has the shape to which its arguments broadcast."""
+        shape = torch.broadcast_tensors(*(one for one in args if isinstance(one, torch.Tensor)))[0].shape
+        return self.result(shape, partial(kernel, **kwargs), *args)
+
+    def products(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Add the matrix products over the last two axes. `a` and `b` agree in the others."""
+        return self.result((*a.shape[:-1], b.shape[-1]), torch.matmul, a, b)
+
+    def copy_of(self, x: torch.Tensor) -> torch.Tensor:
+        """Add a copy to a new, contiguous buffer."""
+        buffer = new_buffer(x.shape)
+        self.record(buffer.copy_, x)
+        return buffer
+
     def total(self, terms: Sequence[torch.Tensor]) -> torch.Tensor:
         """Add the sum of several buffers."""
         total = terms[0]
         for term in terms[1:]:
-            total = self.result(torch.broadcast_tensors(total, term)[0].shape, torch.add, total, term)
+            total = self.elementwise(torch.add, total, term)
         return total
 
     def cut(self) -> list[Callable[[], Any]]:
