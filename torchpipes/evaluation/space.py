@@ -89,8 +89,8 @@ class SearchSpace:
 
 def _with_tokens(learner: Learner) -> Learner:
     """The learner, or, if it has no tokens and is a preset or a bag of one, a copy with the preset's own."""
-    preset = next((slot.owner for _, slot in learner._slots() if isinstance(slot.owner, Preset)), None)
-    if preset is None or tokens_in(learner.param_set.values):
+    preset = learner._parts.get("", learner)
+    if not isinstance(preset, Preset) or tokens_in(learner.param_set.values):
         return learner
     return learner.clone(param_vals=preset.search_space())
 
