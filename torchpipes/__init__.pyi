@@ -86,6 +86,8 @@ from .pipeops.preprocessing.base import (
     PipeOpColumnwise as PipeOpColumnwise,
     PipeOpPreprocess as PipeOpPreprocess,
 )
+from .pipeops.transforms.base import PipeOpPreprocTorch as PipeOpPreprocTorch
+from .pipeops.transforms.custom import pipeop_preproc_torch as pipeop_preproc_torch
 from .registry.lookups import (
     lrn as lrn,
     lrns as lrns,

@@ -256,6 +256,7 @@ CASES = [
     Case("merge_prod", {"innum": 2}, [ROWS, (None, 1)], lambda m, a, b: a * b),
     Case("merge_cat", {"dim": 1}, [SEQUENCES, (None, 2, 4)], lambda m, a, b: torch.hstack([a, b])),
     Case("stack", {"dim": -1}, [ROWS, ROWS], lambda m, a, b: torch.dstack([a, b])),
+    Case("sequence_mask", {}, [codes(None, "seq")], lambda m, x: torch.ones(x.shape, dtype=torch.bool)),
     Case("mean", {"dim": 1}, [SEQUENCES], lambda m, x: x.sum(1) / x.size(1)),
     Case("sum", {"dim": (1, -1), "keepdim": True}, [SEQUENCES], lambda m, x: x.sum(1).sum(1)[:, None, None]),
     Case("max", {"dim": 1}, [SEQUENCES], lambda m, x: x.max(1).values),

@@ -11,12 +11,14 @@ from torchpipes.pipeops.layers import (
     merge,
     normalization,
     numeric,
+    padding,
     recurrent,
     tokens,
     windows,
     wrappers,
 )
 from torchpipes.pipeops.preprocessing import dates, encoding, features, imputation, rows, scaling, targets, transformers
+from torchpipes.pipeops.transforms import augmentation, custom, trafos
 
 FAMILIES = {
     "Ingress": ingress,
@@ -26,6 +28,7 @@ FAMILIES = {
     "Convolution and pooling": windows,
     "Recurrent layers": recurrent,
     "Attention": attention,
+    "Sequences of different lengths": padding,
     "Embeddings and tokens": tokens,
     "Layers for numeric features": numeric,
     "Merging and reducing": merge,
@@ -44,4 +47,7 @@ FAMILIES = {
     "Transformers": transformers,
     "Rows": rows,
     "Targets": targets,
+    "Transforming lazy tensors": trafos,
+    "Augmentation": augmentation,
+    "Your own steps for lazy tensors": custom,
 }

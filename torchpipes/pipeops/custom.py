@@ -6,7 +6,7 @@ import pickle
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 import torch
@@ -20,6 +20,7 @@ from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature
 from torchpipes.shapes import Shapes
 
+T = TypeVar("T")
 Channels = int | str | Sequence[str]
 SUPPLIED = ("shapes_in", "task")  # arguments of a module that come from the graph
 
@@ -58,16 +59,15 @@ def pipeop_torch(
         "Params": module_params(id, module, param_set),
         "inname": input_channels(id, module, in_channels),
         "outname": output_channels(id, out_channels),
-        "_arguments": (id, module),
-        "_options": {
-            "shapes_out": shapes_out,
-            "param_set": param_set,
-            "in_channels": in_channels,
-            "out_channels": out_channels,
-        },
     }
-    made = _MadeClass("PipeOpTorch" + "".join(word.capitalize() for word in words), (_FromModule,), namespace)
-    return _remember(made, uuid.uuid4().hex)
+    options = {
+        "shapes_out": shapes_out,
+        "param_set": param_set,
+        "in_channels": in_channels,
+        "out_channels": out_channels,
+    }
+    name = "PipeOpTorch" + "".join(word.capitalize() for word in words)
+    return made_class(name, _FromModule, namespace, pipeop_torch, (id, module), options)
 
 
 def check_shape_rule(id: str, rule: Callable[..., Any] | None) -> None:
@@ -172,28 +172,37 @@ class _FromModule(PipeOpTorch):
 
 
 class _MadeClass(type):
-    """The type of the classes that `pipeop_torch` makes. They pickle as the call that made them."""
+    """The type of the classes that `pipeop_torch` and its like make. They pickle as the call that made them."""
 
 
 _made_classes: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def _remember(made: Any, token: str) -> type[PipeOpTorch]:
+def made_class(
+    name: str, base: type[T], namespace: dict[str, Any], maker: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> type[T]:
+    """A subclass of `base` that pickles as `maker(*arguments, **options)`."""
+    made = _MadeClass(name, (base,), {**namespace, "_maker": maker, "_arguments": arguments, "_options": options})
+    return _remember(made, uuid.uuid4().hex)  # type: ignore[no-any-return]
+
+
+def _remember(made: Any, token: str) -> Any:
     made._token = token
     _made_classes[token] = made
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 def _reduce_class(made: Any) -> Any:
     if "_token" not in vars(made):  # a subclass, written as usual
         return made.__qualname__
-    return _restore_class, (made._token, *made._arguments, cloudpickle.dumps(made._options))  # a rule may be a lambda
+    options = cloudpickle.dumps(made._options)  # a rule may be a lambda
+    return _restore_class, (made._token, made._maker, made._arguments, options)
 
 
-def _restore_class(token: str, id: str, module: Any, options: bytes) -> type[PipeOpTorch]:
+def _restore_class(token: str, maker: Any, arguments: tuple[Any, ...], options: bytes) -> Any:
     if (known := _made_classes.get(token)) is not None:
-        return known  # type: ignore[no-any-return]
-    return _remember(pipeop_torch(id, module, **pickle.loads(options)), token)
+        return known
+    return _remember(maker(*arguments, **pickle.loads(options)), token)
 
 
 copyreg.pickle(_MadeClass, _reduce_class)

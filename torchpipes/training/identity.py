@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from torchpipes.params import Configurable
@@ -97,8 +96,7 @@ def _fingerprint(examples: Examples) -> torch.Tensor:
 def _sampled(examples: Examples) -> Iterator[torch.Tensor]:
     """Of streamed inputs, some rows stand for all, since reading the rest would take as long as an epoch."""
     if examples.reader is not None:
-        positions = np.linspace(0, len(examples) - 1, min(_SAMPLED_ROWS, len(examples)), dtype=np.int64)
-        yield from examples.reader.read(0, positions)
+        yield from examples.reader.read(0, examples.reader.spread(_SAMPLED_ROWS))
 
 
 def _agree(was: torch.Tensor, now: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, Tra
 from torchpipes.training.job import Batch, Job
 from torchpipes.training.losses import LossFunction
 from torchpipes.training.outputs import aligned, check_output_shape, is_logarithm, is_probability, main_output
+from torchpipes.training.padding import check_padding
 from torchpipes.training.randomness import seeded
 
 
@@ -43,6 +44,8 @@ def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.
             'Use t_loss("cross_entropy"), which takes logits.'
         )
     _check_leading_measure(job)
+    if job.train.reader is not None:
+        check_padding(job.train.reader, network, device)
     return aligned(output, task)
 
 

@@ -50,6 +50,19 @@ class Reader(torch.utils.data.Dataset[Any]):
                 found[id], found[id + LENGTHS] = one.batch(positions, self._namer(one, positions), shared)
         return tuple(found[id] for id in self._input_ids)
 
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def spread(self, n_rows: int) -> Array:
+        """The positions of some rows from the first to the last."""
+        return np.linspace(0, len(self) - 1, min(n_rows, len(self)), dtype=np.int64)
+
+    def lengths(self, id: str, positions: Array) -> Tensor | None:
+        """The lengths of some rows of one input, if it is padded."""
+        one = self.lazy[id]
+        with seeded(0), torch.no_grad():
+            return one.batch(positions, self._namer(one, positions), {})[1] if one.is_padded else None
+
     def __getitem__(self, request: Request) -> tuple[Tensor, ...] | Error:
         try:
             return self.read(*request)

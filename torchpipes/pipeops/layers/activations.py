@@ -13,6 +13,7 @@ from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import NUMBERS
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.pipeops.layers.padding import FilledLayer
 from torchpipes.shapes import (
     Shape,
     Shapes,
@@ -278,10 +279,10 @@ class Blend(ShapeKeeping, FloatLayer):
 
 
 @builtin
-class Softmax(ShapeKeeping, FloatLayer):
+class Softmax(FilledLayer, ShapeKeeping, FloatLayer):
     """Turns the values along `dim` into shares that sum to 1."""
 
-    default_id = "nn_softmax"
+    default_id, neutral = "nn_softmax", float("-inf")
     module_generator: ClassVar[Callable[..., torch.nn.Module]] = torch.nn.Softmax
 
     class Params(params.Params):
@@ -289,6 +290,9 @@ class Softmax(ShapeKeeping, FloatLayer):
 
     def _check(self, shape: Shape, param_vals: ParamVals) -> None:
         valid_axis(param_vals.dim, shape)
+
+    def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> list[int]:
+        return [valid_axis(param_vals.dim, shape)]
 
 
 @builtin

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from torchpipes import params
 from torchpipes.errors import ParamError, ShapeError
-from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import FLOATS
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.activations import GEGLU, ReGLU
@@ -23,6 +23,7 @@ from torchpipes.pipeops.layers.base import (
     known_size,
     require_multiple,
 )
+from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_ndim, common_size, is_known
 from torchpipes.shapes.relations import exceeds
 
@@ -37,11 +38,12 @@ def _check_sequence(shape: Shape, n_heads: int = 1, name: str = "") -> None:
 
 
 @builtin
-class MultiheadAttention(PipeOpTorch):
+class MultiheadAttention(MaskedLayer):
     """Attention with several heads. The output has the query's shape."""
 
     default_id, module_generator = "nn_multihead_attention", torch.nn.MultiheadAttention
     input_dtypes = (FLOATS,) * 3
+    mixed_input = -1
 
     class Config(params.Params):
         mode: Literal["self", "cross", "general"] = Field(
@@ -78,15 +80,17 @@ class MultiheadAttention(PipeOpTorch):
         return [query.resized(0, batch), Shape(weights, query.dtype)][: len(self.output)]
 
     def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
-        query, key, value = _three(shapes_in)
+        query, key, value = _three(shapes_in[: len(self.input)])
         arguments = dict(param_vals, embed_dim=query[-1], kdim=key[-1], vdim=value[-1], batch_first=True)
         del arguments["avg_weights"]
         return arguments
 
     def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
+        tensors = _three(inputs[: len(self.input)])
+        padding = {"key_padding_mask": ~inputs[-1]} if len(inputs) > len(self.input) else {}
         if self.config.need_weights:
-            return module(*_three(inputs), average_attn_weights=param_vals.avg_weights)
-        return module(*_three(inputs), need_weights=False)[0]
+            return module(*tensors, average_attn_weights=param_vals.avg_weights, **padding)
+        return module(*tensors, need_weights=False, **padding)[0]
 
 
 def _three(inputs: Sequence[Any]) -> list[Any]:
@@ -95,7 +99,7 @@ def _three(inputs: Sequence[Any]) -> list[Any]:
 
 
 @builtin
-class TransformerEncoderLayer(PipeOpTorch):
+class TransformerEncoderLayer(MaskedLayer):
     """Self-attention and a feed-forward network, each with a skip path and a layer norm. Keeps the shape."""
 
     default_id, module_generator = "nn_transformer_encoder_layer", torch.nn.TransformerEncoderLayer
@@ -144,8 +148,18 @@ class TransformerEncoderLayer(PipeOpTorch):
         del arguments["is_causal"]
         return arguments
 
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        module: Any = super()._make_module(shapes_in, param_vals, task)
+        if len(self.input) > 1:  # this turns off torch's kernel for prediction, which reads a float mask as booleans
+            module.activation_relu_or_gelu = 0
+        return module  # type: ignore[no-any-return]
+
     def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
-        masks = dict(zip(self.inname[1:], inputs[1:], strict=True))
+        masks = dict(zip(self.inname[1:], inputs[1:], strict=False))
+        for is_real in inputs[len(self.input) :]:
+            # torch wants its masks in one dtype, and a user's may be floats. Among booleans, -inf is True.
+            own = masks.get("src_key_padding_mask", masks.get("src_mask", is_real).new_zeros(is_real.size()))
+            masks["src_key_padding_mask"] = own.masked_fill(~is_real, -math.inf)
         if param_vals.is_causal:
             length = inputs[0].size(1)
             masks.update(src_mask=inputs[0].new_ones((length, length), dtype=torch.bool).triu(1), is_causal=True)
@@ -180,10 +194,11 @@ class FTBlock(torch.nn.Module):
         )
         self.residual_dropout = torch.nn.Dropout(values.residual_dropout)
 
-    def forward(self, input: torch.Tensor) -> Any:
+    def forward(self, input: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
+        padding = None if mask is None else ~mask
         keys = self.attention_norm(input) if self.prenormalization else input
         queries, x = (keys, input) if self.query_idx is None else (keys[:, self.query_idx], input[:, self.query_idx])
-        x = x + self.residual_dropout(self.attention(queries, keys, keys, need_weights=False)[0])
+        x = x + self.residual_dropout(self.attention(queries, keys, keys, padding, need_weights=False)[0])
         if self.prenormalization:
             return x + self.residual_dropout(self.ffn(self.ffn_norm(x)))
         x = self.attention_norm(x)
@@ -191,7 +206,7 @@ class FTBlock(torch.nn.Module):
 
 
 @builtin
-class FTTransformerBlock(FloatLayer):
+class FTTransformerBlock(MaskedLayer, FloatLayer):
     """A block of the FT-Transformer. Keeps the shape, or only the tokens `query_idx`."""
 
     default_id = "nn_ft_transformer_block"

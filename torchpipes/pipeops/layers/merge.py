@@ -1,5 +1,6 @@
 """Layers that join several tensors, or reduce an axis of one."""
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -23,6 +24,7 @@ from torchpipes.pipeops.layers.base import (
     common_dtype,
     distinct_axes,
 )
+from torchpipes.pipeops.layers.padding import FilledLayer, MaskedLayer, MaskedMean
 from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
 from torchpipes.training.steps.rules import record_cat, record_sum
 from torchpipes.training.steps.tape import rule
@@ -129,7 +131,7 @@ class Stack(VariadicLayer):
         return dict(param_vals, new_axis=True)
 
 
-class _Reduction(PipeOpTorch):
+class _Reduction(MaskedLayer):
     method: ClassVar[str]
 
     class Params(params.Params):
@@ -147,6 +149,9 @@ class _Reduction(PipeOpTorch):
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         return Method(self.method, **param_vals)
 
+    def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> list[int]:
+        return distinct_axes(param_vals.dim, shape)
+
 
 @builtin
 class ReduceMean(_Reduction, FloatLayer):
@@ -154,16 +159,21 @@ class ReduceMean(_Reduction, FloatLayer):
 
     default_id, method = "nn_mean", "mean"
 
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        if "mask" in shapes_in:
+            return MaskedMean.over(self._mixed_axes(shapes_in[0], param_vals), shapes_in, param_vals.keepdim)
+        return super()._make_module(shapes_in, param_vals, task)
+
 
 @builtin
-class ReduceSum(_Reduction):
+class ReduceSum(_Reduction, FilledLayer):
     """The sum over one or several axes."""
 
     default_id, method = "nn_sum", "sum"
 
 
 @builtin
-class ReduceMax(_Reduction):
+class ReduceMax(_Reduction, FilledLayer):
     """The maximum over one or several axes."""
 
-    default_id, method = "nn_max", "amax"
+    default_id, method, neutral = "nn_max", "amax", -math.inf

@@ -16,6 +16,7 @@ from torchpipes.pipeops.layers.base import (
     known_size,
     require_multiple,
 )
+from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 
 
@@ -36,11 +37,28 @@ class _BatchNorm(ShapeKeeping, FloatLayer):
         return dict(param_vals, num_features=shapes_in[0][1])
 
 
+class MaskedBatchNorm1d(torch.nn.BatchNorm1d):
+    """Takes its statistics from the positions that are no padding."""
+
+    def forward(self, input: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        by_position = input.transpose(1, 2)
+        normalized = super().forward(by_position[mask])
+        return normalized.new_zeros(by_position.shape).index_put((mask,), normalized).transpose(1, 2).contiguous()
+
+
 @builtin
-class BatchNorm1d(_BatchNorm):
+class BatchNorm1d(MaskedLayer, _BatchNorm):
     """Batch normalization of `(batch, features)` or `(batch, channels, length)`."""
 
     default_id, module_generator, ranks = "nn_batch_norm1d", torch.nn.BatchNorm1d, (2, 3)
+
+    def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> range:
+        return range(2, len(shape))
+
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        if "mask" in shapes_in:
+            return MaskedBatchNorm1d(**self._shape_dependent_params(shapes_in, param_vals, task))
+        return super()._make_module(shapes_in, param_vals, task)
 
 
 @builtin

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import pydantic
 import torch
 from pydantic import Field, PositiveInt
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from torchpipes import params
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
+from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 
 
@@ -29,7 +31,25 @@ class _RecurrentParams(params.Params):
         return self
 
 
-class _Recurrent(FloatLayer):
+class _Packing(torch.nn.RNNBase):
+    """Reading backwards has to start at each row's own end."""
+
+    def forward(self, input: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        packed = pack_padded_sequence(input, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+        output, state = super().forward(packed)
+        return pad_packed_sequence(output, batch_first=True, total_length=input.size(1))[0], state
+
+
+class PackedLSTM(_Packing, torch.nn.LSTM):  # type: ignore[misc]
+    """An LSTM for padded sequences."""
+
+
+class PackedGRU(_Packing, torch.nn.GRU):  # type: ignore[misc]
+    """A GRU for padded sequences."""
+
+
+class _Recurrent(MaskedLayer, FloatLayer):
+    packed: ClassVar[type[_Packing]]
     Params: ClassVar[type[params.Params]] = _RecurrentParams
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
@@ -44,24 +64,34 @@ class _Recurrent(FloatLayer):
         del arguments["return_sequences"]
         return arguments
 
+    def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> list[int]:
+        return [1] if param_vals.bidirectional or not param_vals.return_sequences else []  # padding comes last
+
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        if "mask" in shapes_in and param_vals.bidirectional:
+            return self.packed(**self._shape_dependent_params(shapes_in, param_vals, task))
+        return super()._make_module(shapes_in, param_vals, task)
+
     def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
-        sequence, width = module(inputs[0])[0], param_vals.hidden_size
+        sequence, width = module(*inputs[: 1 + param_vals.bidirectional])[0], param_vals.hidden_size
         if param_vals.return_sequences:
             return sequence
-        if not param_vals.bidirectional:
-            return sequence[:, -1]
-        return torch.cat([sequence[:, -1, :width], sequence[:, 0, width:]], dim=1)
+        if len(inputs) == 1:
+            last = sequence[:, -1]
+        else:
+            last = sequence.take_along_dim(inputs[1].sum(1)[:, None, None] - 1, 1)[:, 0]
+        return torch.cat([last[:, :width], sequence[:, 0, width:]], dim=1) if param_vals.bidirectional else last
 
 
 @builtin
 class Lstm(_Recurrent):
     """A long short-term memory: `(batch, length, in) -> (batch, length, hidden_size)`."""
 
-    default_id, module_generator = "nn_lstm", torch.nn.LSTM
+    default_id, module_generator, packed = "nn_lstm", torch.nn.LSTM, PackedLSTM
 
 
 @builtin
 class Gru(_Recurrent):
     """A gated recurrent unit: `(batch, length, in) -> (batch, length, hidden_size)`."""
 
-    default_id, module_generator = "nn_gru", torch.nn.GRU
+    default_id, module_generator, packed = "nn_gru", torch.nn.GRU, PackedGRU

@@ -1,5 +1,6 @@
 """Convolution and pooling: layers that slide a window over one, two or three axes."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
@@ -11,6 +12,7 @@ from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin, known_size, require_multiple
+from torchpipes.pipeops.layers.padding import FilledLayer, MaskedLayer, MaskedMean, refuse_on_padded
 from torchpipes.shapes import Shape, Shapes, Size, assert_ndim, assert_positive_extent
 from torchpipes.shapes.relations import exceeds
 
@@ -18,7 +20,7 @@ Extent = PositiveInt | tuple[PositiveInt, ...]
 Margin = NonNegativeInt | tuple[NonNegativeInt, ...]
 
 
-class _Windowed(FloatLayer):
+class _Windowed(FilledLayer, FloatLayer):
     """A window's parameters are one number for all `rank` axes, or one for each."""
 
     rank: ClassVar[int]
@@ -30,6 +32,9 @@ class _Windowed(FloatLayer):
         assert_positive_extent(extents, shape)
         result = Shape((shape[0], self._channels_out(shape, param_vals), *extents), shape.dtype)
         return [result, Shape(result, torch.int64)][: len(self.output)]
+
+    def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> range:
+        return range(2, len(shape))
 
     def _window(self, param_vals: ParamVals, axis: int) -> ParamVals:
         """The parameters for one axis."""
@@ -75,6 +80,10 @@ class _Conv(_Weighted):
         padding: Literal["same", "valid"] | Margin = 0
         padding_mode: Literal["zeros", "circular", "replicate", "reflect"] = "zeros"
 
+    def _check_padded(self, param_vals: ParamVals) -> None:
+        if param_vals.padding_mode != "zeros":
+            refuse_on_padded(f"padding_mode={param_vals.padding_mode!r}")
+
     def _extent(self, size: Size, window: ParamVals) -> Size:
         if window.padding == "same" and window.stride > 1:
             raise ShapeError(f'padding="same" needs stride=1, got {window.stride}. Give the padding as a number.')
@@ -115,6 +124,8 @@ class _Pool(_Windowed):
 
 
 class _MaxPool(_Pool):
+    neutral = -math.inf
+
     class Config(params.Params):
         return_indices: bool = Field(False, description="Adds the output `indices`.")
 
@@ -140,6 +151,10 @@ class _DividedParams(_AvgParams):
 class _AvgPool(_Pool):
     Params: ClassVar[type[params.Params]] = _AvgParams
 
+    def _check_padded(self, param_vals: ParamVals) -> None:
+        if param_vals.ceil_mode or not param_vals.count_include_pad:
+            refuse_on_padded("ceil_mode=True or count_include_pad=False")
+
     def _extent(self, size: Size, window: ParamVals) -> Size:
         if self.rank == 3 and exceeds(window.kernel_size, size):  # torch leaves the padding out only here
             raise ShapeError(f"A size of {size} is smaller than kernel_size={window.kernel_size}.")
@@ -152,6 +167,17 @@ class _AdaptiveAvgPool(_Windowed):
 
     def _extent(self, size: Size, window: ParamVals) -> Size:
         return int(window.output_size)
+
+    _masked = MaskedLayer._masked
+
+    def _check_padded(self, param_vals: ParamVals) -> None:
+        if param_vals.output_size not in (1, (1,) * self.rank):
+            refuse_on_padded("an output_size other than 1")
+
+    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
+        if "mask" in shapes_in:
+            return MaskedMean.over(self._mixed_axes(shapes_in[0], param_vals), shapes_in, keepdim=True)
+        return super()._make_module(shapes_in, param_vals, task)
 
 
 @builtin

@@ -1,0 +1,1 @@
+"""The ops that add steps to lazy tensors."""

@@ -1,0 +1,77 @@
+"""What the ops on images share: their parameters' types, their shape rules, and the way to torchvision."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from torchpipes.data.lazy.extras import require
+from torchpipes.errors import ShapeError
+from torchpipes.params import ParamVals
+from torchpipes.pipeops.transforms.base import PipeOpPreprocTorch, Transform
+from torchpipes.shapes import Dim, Shape, ShapeLike, Size, assert_ndim, is_known
+
+ImageSize = PositiveInt | tuple[PositiveInt, PositiveInt]
+Padding = Annotated[
+    NonNegativeInt
+    | tuple[NonNegativeInt, NonNegativeInt]
+    | tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt, NonNegativeInt],
+    Field(description="For all sides; left and right, top and bottom; or left, top, right, bottom."),
+]
+PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
+Interpolation = Literal["nearest", "nearest-exact", "bilinear", "bicubic"]
+
+
+def transforms_v2(purpose: str) -> Any:
+    return require("torchvision.transforms.v2", purpose)
+
+
+class ImageOp(PipeOpPreprocTorch):
+    """An op on `(batch, channels, height, width)`, by the function or class `name` in torchvision's v2 transforms."""
+
+    name: ClassVar[str]
+    channels: ClassVar[tuple[int, ...] | None] = None
+
+    def _function(self, values: ParamVals) -> Transform:
+        v2, arguments = transforms_v2(self.id), dict(values)
+        arguments |= {name: list(value) for name, value in arguments.items() if isinstance(value, tuple)}
+        if "interpolation" in arguments:
+            arguments["interpolation"] = v2.InterpolationMode(values.interpolation)
+        if self.name[0].isupper():
+            transform: Transform = getattr(v2, self.name)(**arguments)
+            return transform
+        return partial(getattr(v2.functional, self.name), **arguments)
+
+    def _shape_out(self, shape: Shape, values: ParamVals) -> ShapeLike:
+        assert_ndim(shape, min=4)
+        if self.channels and is_known(shape[-3]) and shape[-3] not in self.channels:
+            raise ShapeError(f"The images need {' or '.join(map(str, self.channels))} channels, got the shape {shape}.")
+        return (*shape[:-3], self._channels_out(shape[-3], values), *self._extent(shape[-2], shape[-1], values))
+
+    def _channels_out(self, channels: Size, values: ParamVals) -> Size:
+        return channels
+
+    def _extent(self, height: Size, width: Size, values: ParamVals) -> Sequence[Size]:
+        return height, width
+
+
+def pair(size: int | Sequence[int]) -> Sequence[int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def resized(height: Size, width: Size, size: int | Sequence[int]) -> Sequence[Size]:
+    """One number is the shorter side's, and the other side keeps its proportion."""
+    if not isinstance(size, int):
+        return size
+    if not (is_known(height) and is_known(width)):
+        return Dim(), Dim()
+    return height * size // min(height, width), width * size // min(height, width)
+
+
+def padded(height: Size, width: Size, padding: int | Sequence[int], mode: str) -> tuple[Size, Size]:
+    left, top, right, bottom = (*pair(padding), *pair(padding))[:4]
+    for size, widest in ((height, max(top, bottom)), (width, max(left, right))):
+        if is_known(size) and widest > {"reflect": size - 1, "symmetric": size}.get(mode, widest):
+            raise ShapeError(f"A size of {size} is too small for a padding of {widest} with the mode {mode!r}.")
+    return height + top + bottom, width + left + right
