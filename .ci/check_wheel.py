@@ -36,6 +36,7 @@ uses = [
     ("plot", learner.predict(task).plot),
     ("plot", tp.resample(task, learner, "holdout").plot),
     ("plot", tp.permutation_importance(learner, task, n_repeats=1).plot),
+    ("onnx", lambda: tp.export_onnx(learner, "model.onnx")),
     ("tb", lambda: tp.lrn("classif.mlp", callbacks=tp.t_clbk("tb", path="logs")).train(task)),
     ("tune", lambda: tp.tune(task, learner.clone(p=tp.to_tune(0, 1)), "holdout", n_evals=1)),
 ]

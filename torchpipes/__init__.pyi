@@ -45,6 +45,7 @@ from .data.task_types import (
 from .errors import (
     DataError as DataError,
     Error as Error,
+    ExportError as ExportError,
     GraphError as GraphError,
     LoadError as LoadError,
     ParamError as ParamError,
@@ -74,6 +75,8 @@ from .interop.estimators import (
     LearnerRegressor as LearnerRegressor,
     as_sklearn as as_sklearn,
 )
+from .interop.export import export_onnx as export_onnx
+from .interop.export.program import export_program as export_program
 from .interop.source import to_source as to_source
 from .learners.learner import Learner as Learner, as_learner as as_learner
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals

@@ -34,6 +34,10 @@ class LoadError(Error, ValueError):
     """A stored file cannot be read."""
 
 
+class ExportError(Error, ValueError):
+    """A learner has a part that cannot be exported."""
+
+
 class RegistryError(Error, KeyError):
     """A registry key is unknown or taken."""
 

@@ -1,0 +1,105 @@
+"""A whole trained learner as one ONNX model: features in, predictions out."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from torchpipes.data.task import Task
+from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
+from torchpipes.errors import ExportError
+from torchpipes.evaluation.bagging import Bagging
+from torchpipes.interop.export.expressions import Expression
+from torchpipes.interop.export.features import Features, followed
+from torchpipes.interop.export.networks import converted
+from torchpipes.interop.export.program import final_learner
+from torchpipes.interop.export.writer import Ports, Writer
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.wrapper import Wrapper
+
+_MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
+_NO_CLASS = -1
+
+
+def write_onnx(learner: Learner, path: Path) -> None:
+    """See `export_onnx`."""
+    networks = _networks(learner)
+    size = sum(tensor.nbytes for one in networks for tensor in one.network.state_dict().values())
+    if size > _MAX_BYTES:
+        raise ExportError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use export_program.")
+    writer = Writer()
+    features = Features(networks, writer)
+    task = features.schema
+    if not isinstance(task, TaskClassif | TaskMultilabel | TaskRegr):
+        raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
+    values = dict(zip(networks, _network_values(networks, features, writer), strict=True))
+    outputs = _outputs(_combined(learner, values, writer), task, networks[0].model.decoder.threshold, writer)
+    path.write_bytes(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
+
+
+def _networks(learner: Learner) -> list[Learner]:
+    learner = final_learner(learner)
+    if isinstance(learner, Bagging):
+        return [network for member in learner.members for network in _networks(member)]
+    if isinstance(learner, Wrapper):
+        raise ExportError(f"{learner.id} is not made of networks. For scikit-learn's estimators, see skl2onnx.")
+    return [learner]
+
+
+def _combined(learner: Learner, values: Mapping[Learner, str], writer: Writer) -> str:
+    """A learner's probabilities or values, from those of its networks."""
+    learner = final_learner(learner)
+    if not isinstance(learner, Bagging):
+        return values[learner]
+    members = [_combined(member, values, writer) for member in learner.members]
+    return writer.node("Div", writer.node("Sum", *members), float(len(members)))
+
+
+def _network_values(networks: Sequence[Learner], features: Features, writer: Writer) -> Iterator[str]:
+    """For each, what `Prediction.values` holds: probabilities, or values in the target's units."""
+    tasks = [features.prepared(network) for network in networks]
+    inputs = [
+        {features.matrix(task.inputs[id]): task.inputs[id] for id in network.model.input_ids}
+        for network, task in zip(networks, tasks, strict=True)
+    ]
+    outputs = writer.call(converted(networks, features.schema), [matrix for own in inputs for matrix in own])
+    for task, own, values in zip(tasks, inputs, outputs, strict=True):
+        # Where Python refuses a missing or infinite input, a ReLU or a comparison could hide it here.
+        for matrix, taken in own.items():
+            if taken.columns and taken.dtype.is_floating_point:
+                zero_or_nan = writer.node("ReduceSum", writer.node("Sub", matrix, matrix), [1])
+                values = writer.node("Add", values, writer.cast(zero_or_nan, np.float64))
+        inverses = [inverse for _, inverse in reversed(task._transforms)]
+        yield writer.side_by_side([followed(inverses, Expression("matrix", source=values), "The target's inverter")])
+
+
+def _outputs(values: str, task: Task, threshold: float | None, writer: Writer) -> Ports:
+    node, threshold = writer.node, 0.5 if threshold is None else threshold
+    if isinstance(task, TaskRegr):
+        node("Identity", values, name="response")
+        return {"response": (np.float64, [task.output_dim])}
+    node("Identity", values, name="prob")
+    if not isinstance(task, TaskClassif):
+        chosen = writer.cast(node("GreaterOrEqual", values, threshold), np.int64)
+        node("Where", node("IsNaN", values), _NO_CLASS, chosen, name="response")
+        return {"response": (np.int64, [task.output_dim]), "prob": (np.float64, [task.output_dim])}
+    positive = node("Gather", values, task.positive_code, axis=1)
+    if task.is_binary:
+        chosen = node("Where", node("GreaterOrEqual", positive, threshold), task.positive_code, 1 - task.positive_code)
+    else:
+        chosen = node("ArgMax", values, axis=1, keepdims=0)
+    node("Where", node("IsNaN", positive), _NO_CLASS, chosen, name="response")
+    return {"response": (np.int64, []), "prob": (np.float64, [len(task.classes)])}
+
+
+def _metadata(features: Features) -> dict[str, str]:
+    task = features.schema
+    facts = {
+        "numbers": features.numbers,
+        "codes": [{"name": name, "levels": levels} for name, levels in features.levels.items()],
+        "dates": {name: column.timezone for name, column in task.columns.items() if column.kind == "date"},
+        "targets": task.target_names,
+        **({"classes": task.class_names} if isinstance(task, TaskClassif) else {}),
+    }
+    return {key: json.dumps(fact, default=str) for key, fact in facts.items()}

@@ -1,0 +1,74 @@
+"""Networks, and the way from their outputs to predictions, through torch's ONNX exporter."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchpipes.data.task import Task
+from torchpipes.errors import ExportError
+from torchpipes.interop.export.program import example_inputs, first_line, traced
+from torchpipes.interop.export.writer import OPSET
+from torchpipes.learners.learner import Learner
+from torchpipes.training.outputs import main_output
+
+
+def converted(learners: Sequence[Learner], schema: Task) -> Any:
+    """One ONNX model with the inputs of all networks, and an output for each. Every conversion has a fixed cost."""
+    examples = tuple(example for learner in learners for example in example_inputs(learner))
+    program = traced(_Decoded(learners, schema), examples, learners[0].id)
+    try:
+        with _without_exporter_noise():
+            result = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause: Any = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ExportError(f"A layer of {learners[0].id} has no counterpart in ONNX. {first_line(cause)}") from error
+    assert result is not None
+    return result.model_proto
+
+
+class _Decoded(torch.nn.Module):
+    """Networks side by side, each followed by the very code that makes a prediction of its output."""
+
+    def __init__(self, learners: Sequence[Learner], schema: Task) -> None:
+        super().__init__()
+        self.networks = torch.nn.ModuleList(learner.network for learner in learners)
+        self.ends = [(len(learner.model.input_ids), learner.model.decoder) for learner in learners]
+        self.schema = schema
+
+    def forward(self, *inputs: torch.Tensor) -> list[Any]:
+        remaining, values = iter(inputs), []
+        for network, (n_inputs, decoder) in zip(self.networks, self.ends, strict=True):
+            output = main_output(network(*islice(remaining, n_inputs)))
+            with _StayingInTorch():
+                values.append(decoder.prediction(self.schema, output).values)
+        return values
+
+
+class _StayingInTorch(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func is torch.Tensor.numpy else func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _without_exporter_noise() -> Iterator[None]:
+    """The exporter uses a deprecated class of torch's own, and lists what it skips without torchvision."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "torchvision is not installed" not in record.getMessage()
+
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    logger.addFilter(is_relevant)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
+            yield
+    finally:
+        logger.removeFilter(is_relevant)
