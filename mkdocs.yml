@@ -25,6 +25,7 @@ nav:
       - evaluation.md
       - importance.md
   - Shipping:
+      - export.md
       - sklearn.md
   - Look-up:
       - reference.md

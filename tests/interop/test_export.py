@@ -118,3 +118,9 @@ def test_of_a_learner_on_lazy_tensors_only_the_network_is_exported(tmp_path):
     torch.testing.assert_close(tp.export_program(learner).module()(batch), learner.network(batch))
     with pytest.raises(tp.ExportError, match=r"'x' are not numbers.*export_program"):
         tp.export_onnx(learner, tmp_path / "model.onnx")
+
+
+def test_an_einsum_of_three_operands_keeps_the_batch_dynamic():
+    learner = iris_learner([po("nop")] * 3, nn("einsum", equation="bi,bi,bj->bj"))
+    batch = torch.randn(5, 4)
+    torch.testing.assert_close(tp.export_program(learner).module()(batch), learner.network(batch))

@@ -160,7 +160,7 @@ class Replacing(tp.PipeOpPreprocess):
         (own_op(np.nan_to_num), "numpy.nan_to_num has no counterpart"),
         (own_op(np.asarray), "needs a real array"),
         (own_op(lambda x: x - x.mean()), "an array's mean"),
-        (own_op(lambda x: x.astype(np.float16)), "a cast to float16"),
+        (own_op(lambda x: x.astype(np.float32)), "a cast to float32"),
         (own_op(lambda x: (x > 1) + (x > 2)), "numpy.add of booleans"),
         (own_op(partial(np.multiply, 2), ["factor"]), 'levels only that op knows.*po\\("collapsefactors"\\)'),
     ],

@@ -54,6 +54,10 @@ class EinsteinSum(torch.nn.Module):
         self.equation = equation
 
     def forward(self, *operands: torch.Tensor) -> torch.Tensor:
+        # With opt_einsum installed, torch.einsum plans three or more operands on plain ints, which fixes the batch.
+        if torch.compiler.is_exporting():
+            product: torch.Tensor = torch.ops.aten.einsum(self.equation, operands)
+            return product
         return torch.einsum(self.equation, *operands)
 
     def extra_repr(self) -> str:
