@@ -46,7 +46,7 @@ class Case(NamedTuple):
 
     @property
     def task(self):
-        return tp.tsk("iris") if self.key == "head" else None
+        return tp.tsk("iris") if self.key.endswith("head") else None
 
     def op(self):
         return tp.nn(self.key, id="layer", **self.values)
@@ -252,6 +252,9 @@ CASES = [
     Case("pbld_embedding", {}, [ROWS], lambda m, x: torch.dstack([by_feature(m, (angles(m, x) + m.phases).cos()), x])),
     Case("piecewise_linear_encoding", {"n_bins": 5}, [ROWS], bin_shares),
     Case("piecewise_linear_embedding", {"n_bins": 5, "d_embedding": 3}, [ROWS], lambda m, x: by_feature(m, bin_shares(m, x)) + x[..., None] * m.direction),
+    Case("ensemble_scale", {"k": 3}, [ROWS, CUBES], lambda m, a, b: torch.einsum("bf,kf->bkf", torch.hstack([a, b.flatten(1)]), m.weight)),
+    Case("batch_ensemble_linear", {"out_features": 5}, [CUBES], lambda m, x: torch.einsum("bki,ki,oi,ko->bko", x, m.input_scale, m.weight, m.output_scale) + m.bias),
+    Case("ensemble_head", {}, [CUBES], by_feature),
     Case("merge_sum", {}, [SEQUENCES, SEQUENCES, (None, 1, 4)], lambda m, a, b, c: a + b + c),
     Case("merge_prod", {"innum": 2}, [ROWS, (None, 1)], lambda m, a, b: a * b),
     Case("merge_cat", {"dim": 1}, [SEQUENCES, (None, 2, 4)], lambda m, a, b: torch.hstack([a, b])),

@@ -19,9 +19,11 @@ from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.pipeop import PipeOp
+from torchpipes.graph.recipe import Recipe
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import refuse_tokens
+from torchpipes.pipeops.layers.ensemble import EnsembleHead
 from torchpipes.pipeops.model import (
     CallbacksLike,
     LossLike,
@@ -35,6 +37,7 @@ from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.loop import Interrupted, run_jobs
+from torchpipes.training.members import MemberLoss
 from torchpipes.training.processes import of_first_process, share_a_fit
 from torchpipes.training.randomness import seed_for, seeded, settle_seed
 
@@ -158,7 +161,7 @@ class Learner(params.Configurable):
         task, held_out = _split(task, settings, seed)
         model.param_set["seed"] = seed
         with seeded(seed_for("preprocessing", seed)):
-            [job] = graph.train(task)
+            job = _with_member_loss(*graph.train(task))
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
@@ -291,6 +294,13 @@ def training_slots(graph: Graph) -> Iterator[tuple[str, Slot]]:
     ]
     counts = Counter(name for name, _ in slots)
     return ((name, slot) for name, slot in slots if counts[name] == 1)
+
+
+def _with_member_loss(job: Job) -> Job:
+    """The job, with the mean loss of its members if the network ends in an ensemble's head."""
+    assert isinstance(job.recipe, Recipe)
+    [end] = job.recipe.outputs.values()
+    return replace(job, loss=MemberLoss(job.loss, end.shape[1])) if isinstance(end.layer.op, EnsembleHead) else job
 
 
 def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Task | None]:

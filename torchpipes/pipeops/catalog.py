@@ -6,6 +6,7 @@ from torchpipes.pipeops.layers import (
     attention,
     dense,
     einsum,
+    ensemble,
     indexing,
     layout,
     merge,
@@ -17,7 +18,17 @@ from torchpipes.pipeops.layers import (
     windows,
     wrappers,
 )
-from torchpipes.pipeops.preprocessing import dates, encoding, features, imputation, rows, scaling, targets, transformers
+from torchpipes.pipeops.preprocessing import (
+    dates,
+    encoding,
+    features,
+    imputation,
+    quartiles,
+    rows,
+    scaling,
+    targets,
+    transformers,
+)
 from torchpipes.pipeops.transforms import augmentation, custom, trafos
 
 FAMILIES = {
@@ -31,6 +42,7 @@ FAMILIES = {
     "Sequences of different lengths": padding,
     "Embeddings and tokens": tokens,
     "Layers for numeric features": numeric,
+    "Ensembles in one network": ensemble,
     "Merging and reducing": merge,
     "Tensor layout": layout,
     "Indexing": indexing,
@@ -41,6 +53,7 @@ FAMILIES = {
     "Training": model,
     "Choosing and joining features": features,
     "Scaling": scaling,
+    "Robust scaling": quartiles,
     "Encoding": encoding,
     "Imputation": imputation,
     "Dates": dates,

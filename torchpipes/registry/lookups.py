@@ -31,7 +31,7 @@ mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
 mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses", "TorchLoss")
 mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
-    "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
+    "optimizers", "torchpipes.training.scaled_adam", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ParamError, ShapeError
 from torchpipes.shapes import Shape, ShapeLike, is_known
 from torchpipes.training.job import Job
+from torchpipes.training.members import MemberLoss, pooled
 
 _LINEAR = ("AddmmBackward", "MmBackward", "MvBackward", "DotBackward")
 _SQUASHING = ("SoftmaxBackward", "SigmoidBackward")
@@ -36,17 +37,29 @@ def main_output(output: Any) -> torch.Tensor:
 
 
 def check_output_shape(shape: ShapeLike, task: Task) -> None:
-    """Raise unless an output of this shape suits the task. A width of 1 may lack its axis."""
+    """Raise unless an output of this shape suits the task. A width of 1 may lack its axis.
+
+    An axis of members passes here. The decoder refuses it unless the network is an ensemble.
+    """
     wanted, found = task.output_shape, Shape(shape)
     if wanted is None or (wanted == (None, 1) and len(found) == 1):
         return
-    if len(found) != len(wanted) or any(
-        is_known(a) and is_known(b) and a != b for a, b in zip(found, wanted, strict=True)
+    sizes = (found[0], found[2]) if _has_member_axis(found, task) else found
+    if len(sizes) != len(wanted) or any(
+        is_known(a) and is_known(b) and a != b for a, b in zip(sizes, wanted, strict=True)
     ):
-        raise ShapeError(
-            f"The network's output has the shape {found}, but the task {task.id!r} needs {wanted}. "
-            f'End the network with nn("head"){"" if len(found) == 2 else """, after nn("flatten")"""}.'
-        )
+        raise _wrong_shape(found, task)
+
+
+def _has_member_axis(shape: Shape, task: Task) -> bool:
+    return len(shape) == 3 and len(task.output_shape or ()) == 2 and is_known(shape[1])
+
+
+def _wrong_shape(found: Shape, task: Task) -> ShapeError:
+    return ShapeError(
+        f"The network's output has the shape {found}, but the task {task.id!r} needs {task.output_shape}. "
+        f'End the network with nn("head"){"" if len(found) == 2 else """, after nn("flatten")"""}.'
+    )
 
 
 def _last_operations(output: torch.Tensor, through: tuple[str, ...] = _RESHAPING) -> list[str]:
@@ -85,10 +98,19 @@ class Decoder:
     scale: torch.Tensor | None = None
     threshold: float | None = None
     reads: Literal["probabilities", "log_rates"] | None = None  # where the output is not what the task takes
+    has_members: bool = False
 
     @classmethod
     def for_job(cls, job: Job, output: torch.Tensor) -> Decoder:
         """The decoder that a job's settings and loss call for, given a trial output of its network."""
+        if isinstance(job.loss, MemberLoss):
+            return replace(cls._for_one_output(job, output, ends_linearly=True), has_members=True)
+        if _has_member_axis(shape := Shape((None, *output.shape[1:])), job.train.task):
+            raise _wrong_shape(shape, job.train.task)
+        return cls._for_one_output(job, output, is_linear(output))
+
+    @classmethod
+    def _for_one_output(cls, job: Job, output: torch.Tensor, ends_linearly: bool) -> Decoder:
         task, takes, settings = job.train.task, job.loss.takes, dict(job.settings)
         if isinstance(task, TaskClassif | TaskMultilabel) and (takes == "probabilities" or is_probability(output)):
             return cls(threshold=settings.get("threshold"), reads="probabilities")
@@ -97,10 +119,10 @@ class Decoder:
             if wanted is True:
                 raise ParamError(f"{job.loss.id} takes counts, so scale_target cannot be True.")
             return cls(reads="log_rates")
-        if wanted is True or (wanted == "auto" and takes == "any_units" and is_linear(output)):
+        if wanted is True or (wanted == "auto" and takes == "any_units" and ends_linearly):
             return cls.standardising(job.train.target, task.weights)
         if wanted == "auto":
-            _warn_of_a_far_target(job, output)
+            _warn_of_a_far_target(job, ends_linearly)
         return cls(threshold=settings.get("threshold"))
 
     @classmethod
@@ -120,6 +142,8 @@ class Decoder:
     def prediction(self, task: Task, output: torch.Tensor) -> Prediction:
         """The prediction for a task's rows, from the network's output for them."""
         output = aligned(output.detach().cpu(), task)
+        if self.has_members:
+            output = pooled(output, task, self.reads)
         if self.center is not None and self.scale is not None:
             output = output * self.scale + self.center
         if self.reads == "log_rates":
@@ -133,12 +157,12 @@ class Decoder:
         return prediction
 
 
-def _warn_of_a_far_target(job: Job, output: torch.Tensor) -> None:
+def _warn_of_a_far_target(job: Job, ends_linearly: bool) -> None:
     size = float(job.train.target.double().square().mean().sqrt())
     if size > _FAR or 0 < size < 1 / _FAR:
         cause, fix = (
             (f"the loss {job.loss.id} may depend on its units", "Pass scale_target=True")
-            if is_linear(output)
+            if ends_linearly
             else ("the last layer is not linear", 'End with nn("head"), or put po("targettrafoscalerange") first')
         )
         warnings.warn(

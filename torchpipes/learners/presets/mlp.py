@@ -1,26 +1,31 @@
 """The multi-layer perceptron."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import pydantic
-import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
+from torchpipes.learners.presets.parts import Activation, activation_op
+from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
 
 
 class _Mlp(Preset):
+    default_search_space: ClassVar = {
+        "neurons": to_tune([(64, 64), (128, 128), (256, 256), (128, 128, 128), (256, 256, 256)]),
+        "p": to_tune([0.0, 0.1, 0.25, 0.4]),
+        "opt.lr": to_tune(1e-4, 1e-2, logscale=True),
+        "opt.weight_decay": to_tune(1e-7, 1e-2, logscale=True),
+    }
+
     class Params(params.Params):
         neurons: PositiveInt | tuple[PositiveInt, ...] = Field((128, 128), description="The hidden layers' widths.")
         n_layers: NonNegativeInt | None = Field(None, description="Repeats a single width.")
         p: params.Probability = Field(0.1, description="The dropout after each hidden layer.")
-        activation: str | Callable[..., torch.nn.Module] = Field(
-            "relu", description="A key of `nn`, or a module class."
-        )
+        activation: Activation = Field("relu", description="A key of `nn`, or a module class.")
         activation_args: dict[str, Any] = Field(default_factory=dict)
 
         @pydantic.model_validator(mode="after")
@@ -33,8 +38,7 @@ class _Mlp(Preset):
         widths = (param_vals.neurons,) if isinstance(param_vals.neurons, int) else param_vals.neurons
         if param_vals.n_layers is not None:
             widths = widths[:1] * param_vals.n_layers
-        kind = param_vals.activation
-        activation = nn(*([kind] if isinstance(kind, str) else ["module", kind]), **param_vals.activation_args)
+        activation = activation_op(param_vals.activation, **param_vals.activation_args)
         hidden = [nn("linear", out_features=width) >> activation >> nn("dropout", p=param_vals.p) for width in widths]
         return chain_graphs([ppl("robustify"), po("torch_ingress_num"), *hidden, nn("head")])
 

@@ -93,7 +93,8 @@ class CategoricalTokenizer(torch.nn.Module):
         counts = torch.tensor(cardinalities, dtype=torch.int64)
         self.register_buffer("cardinalities", counts)
         self.register_buffer("offsets", counts.cumsum(0) - counts)
-        self.weight = _token_weights(max(sum(cardinalities), 1), d_token, initialization=initialization)
+        n_vectors = max(sum(cardinalities), 1) if cardinalities else 0  # codes that are no level read the first
+        self.weight = _token_weights(n_vectors, d_token, initialization=initialization)
         self.bias = _token_weights(len(cardinalities), d_token, initialization=initialization) if bias else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.training import losses
 from torchpipes.training.losses import TorchLoss
+from torchpipes.training.members import MemberLoss
 
 _MAX_CLASSES = 1024  # beyond, a row of probabilities for each target costs more than autograd
 
@@ -20,10 +21,13 @@ class Derivative(NamedTuple):
     slope: Callable[[Tensor, Tensor], Tensor]
     goal: Callable[[Tensor], Tensor] = lambda target: target
     has_one_term_a_row: bool = False
+    k: int = 1  # members along axis 1 of the output
 
 
 def derivative_of(loss: TorchLoss, task: Task) -> Derivative | None:
     """None for a loss that needs autograd."""
+    if isinstance(loss, MemberLoss):
+        return _over_members(derivative_of(loss.inner, task), loss.config.k)
     values, kind = loss.param_vals, type(loss)
     if kind is losses.SquaredError:
         return Derivative(lambda output, goal: output.sub(goal).mul_(2))
@@ -38,6 +42,10 @@ def derivative_of(loss: TorchLoss, task: Task) -> Derivative | None:
     return None
 
 
+def _over_members(one: Derivative | None, k: int) -> Derivative | None:
+    return one and one._replace(slope=lambda output, goal: one.slope(output, goal.unsqueeze(1)), k=k)
+
+
 def _cross_entropy(task: Task, smoothing: float) -> Derivative:
     """The probabilities less the target's."""
     is_multiclass = isinstance(task, TaskClassif) and not task.is_binary
@@ -47,5 +55,5 @@ def _cross_entropy(task: Task, smoothing: float) -> Derivative:
         return shares * (1 - smoothing) + smoothing / (task.output_dim if is_multiclass else 2) if smoothing else shares
 
     if is_multiclass:
-        return Derivative(lambda output, goal: output.softmax(1).sub_(goal), probabilities, has_one_term_a_row=True)
+        return Derivative(lambda output, goal: output.softmax(-1).sub_(goal), probabilities, has_one_term_a_row=True)
     return Derivative(lambda output, goal: output.sigmoid().sub_(goal), probabilities)

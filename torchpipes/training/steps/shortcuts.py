@@ -102,15 +102,18 @@ class Shortcuts:
         """A program for inputs of this size, and the share that each term has in its member's loss."""
         program, task = Program(self.division, edge, self._masks, record=record), self.ctx.task_train
         program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
-        n_terms = len(program.output) if self.derivative.has_one_term_a_row else program.output.numel()
-        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // n_members))
+        k = self.derivative.k
+        n_terms = len(program.output) if self.derivative.has_one_term_a_row else program.output.numel() // k
+        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // n_members) / k)
 
     def run(
         self, program: Program, share: Tensor, edge: Sequence[Tensor], goal: Tensor, weights: Tensor | None
     ) -> Tensor:
         """The tail's passes, and the front's backward pass. Returns the output."""
         slopes = self.derivative.slope(program.run_forward(edge), goal)
-        torch.mul(slopes if weights is None else slopes.mul_(weights), share, out=program.output_grad)
+        if weights is not None:
+            slopes.mul_(weights.view(-1, *[1] * (slopes.ndim - 1)))
+        torch.mul(slopes, share, out=program.output_grad)
         for call in program.backward:
             call()
         if program.input_grads:
