@@ -21,6 +21,7 @@ CASES = {
     "calendar": po("datefeatures", parts=["year", "month", "day_of_month", "minute"], cyclic=False, extrapolate=True),
     "waves": po("datefeatures", parts=["month", "day_of_week", "second"], extrapolate=True),
     "scale": po("scale", robust=True),
+    "scaleiqr": po("scaleiqr"),
     "scalequantile": po("scalequantile", n_quantiles=21),
     "uniform": po("imputemean") >> po("scalequantile", distribution="uniform"),
     "imputemode": po("imputemode"),
