@@ -50,6 +50,7 @@ from .errors import (
     LoadError as LoadError,
     ParamError as ParamError,
     RegistryError as RegistryError,
+    SaveError as SaveError,
     ShapeError as ShapeError,
     TrainingError as TrainingError,
 )
@@ -77,6 +78,7 @@ from .interop.estimators import (
 )
 from .interop.export import export_onnx as export_onnx
 from .interop.export.program import export_program as export_program
+from .interop.saving.files import load as load, save as save
 from .interop.source import to_source as to_source
 from .learners.learner import Learner as Learner, as_learner as as_learner
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
@@ -97,6 +99,7 @@ from .registry.lookups import (
     mlr3torch_callbacks as mlr3torch_callbacks,
     mlr3torch_losses as mlr3torch_losses,
     mlr3torch_optimizers as mlr3torch_optimizers,
+    mlr_functions as mlr_functions,
     mlr_graphs as mlr_graphs,
     mlr_learners as mlr_learners,
     mlr_measures as mlr_measures,

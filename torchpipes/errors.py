@@ -30,6 +30,10 @@ class TrainingError(Error, RuntimeError):
     """Training failed, or its result was asked for before it ran."""
 
 
+class SaveError(Error, TypeError):
+    """Something cannot be stored in a file that holds no code."""
+
+
 class LoadError(Error, ValueError):
     """A stored file cannot be read."""
 

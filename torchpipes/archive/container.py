@@ -1,40 +1,69 @@
 """Writing an archive so that it is either whole or absent, and reading one without trusting it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import uuid
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 
-from torchpipes.archive.values import decode, encode
+from torchpipes.archive.values import Describe, Encoder, Makers, decode
 from torchpipes.errors import LoadError
 
-_MANIFEST, _TENSORS = "manifest.json", "tensors.safetensors"
+_MANIFEST, _TENSORS, _CHECKSUM = "manifest.json", "tensors.safetensors", "sha256"
 _MAX_MANIFEST_BYTES = 256 * 2**20
 _UNFINISHED = ".torchpipes-unfinished-"
 
 
-def write_archive(path: Path, kind: str, version: int, content: Any) -> None:
-    """Store `content` at `path`. Whatever happens meanwhile, a file that was there is not harmed."""
-    tensors: dict[str, torch.Tensor] = {}
-    manifest = json.dumps({"kind": kind, "version": version, "content": encode(content, tensors)})
+def write_archive(
+    path: Path,
+    kind: str,
+    version: int,
+    content: Any,
+    describe: Describe | None = None,
+    sealed: bool = False,
+    check: Callable[[Path], None] | None = None,
+) -> None:
+    """Store `content` at `path`. Whatever happens meanwhile, a file that was there is not harmed.
+
+    A `sealed` archive has a checksum. `check` gets the finished file, and may raise before it takes its place.
+    """
     unfinished = path.with_name(_UNFINISHED + uuid.uuid4().hex)
     try:
-        with unfinished.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_MANIFEST, manifest)
-                archive.writestr(_TENSORS, safetensors.torch.save(tensors))
-            file.flush()
-            os.fsync(file.fileno())
+        _write(unfinished, _members(kind, version, content, describe, sealed))
+        if check is not None:
+            check(unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def _members(kind: str, version: int, content: Any, describe: Describe | None, sealed: bool) -> dict[str, bytes]:
+    encoder = Encoder(describe)
+    manifest = json.dumps({"kind": kind, "version": version, "content": encoder.encode(content)}).encode()
+    tensors = safetensors.torch.save(encoder.tensors)
+    return {_MANIFEST: manifest, _TENSORS: tensors, **({_CHECKSUM: _checksum(manifest, tensors)} if sealed else {})}
+
+
+def _write(path: Path, members: dict[str, bytes]) -> None:
+    with path.open("xb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _checksum(manifest: bytes, tensors: bytes) -> bytes:
+    digest = hashlib.sha256(manifest)
+    digest.update(tensors)
+    return digest.hexdigest().encode()
 
 
 def _sync_folder(folder: Path) -> None:
@@ -53,23 +82,37 @@ def remove_unfinished(folder: Path) -> None:
         path.unlink()
 
 
-def read_archive(path: Path, kind: str, version: int) -> Any:
+def read_archive(path: Path, kind: str, version: int, makers: Makers | None = None, sealed: bool = False) -> Any:
     """The content of an archive of this kind, in a format up to `version`."""
     try:
         with zipfile.ZipFile(path) as archive:
-            manifest = json.loads(_member(archive, _MANIFEST, _MAX_MANIFEST_BYTES))
-            if manifest["kind"] != kind:
-                raise LoadError(f"{path} is a {manifest['kind']!r} file, not a {kind}.")
-            if manifest["version"] > version:
-                raise LoadError(f"{path} has format version {manifest['version']}. Upgrade torchpipes to read it.")
-            return decode(manifest["content"], safetensors.torch.load(_member(archive, _TENSORS, path.stat().st_size)))
-    except LoadError:
-        raise
+            require_unpacked(archive, path.stat().st_size)
+            content, tensors = _read_members(archive, kind, version, sealed)
+        return decode(content, tensors, makers or {})
     except Exception as error:  # zip, JSON and safetensors each fail in many ways on a damaged file
-        raise LoadError(f"{path} cannot be read as a {kind}: {type(error).__name__}: {error}.") from error
+        reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+        raise LoadError(f"{path} cannot be read as a {kind}: {reason[:1000].rstrip('.')}.") from error
 
 
-def _member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
-    if archive.getinfo(name).file_size > limit:
-        raise ValueError(f"{name} is larger than {limit:,} bytes")
-    return archive.read(name)
+def require_unpacked(archive: zipfile.ZipFile, size: int) -> None:
+    """Raise unless reading all members of a zip file of `size` bytes takes no more memory than that."""
+    members = archive.infolist()
+    if sum(member.file_size for member in members) > size:
+        raise LoadError(f"its content is larger than the file's {size:,} bytes")
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise LoadError("it was compressed after it was written")
+
+
+def _read_members(archive: zipfile.ZipFile, kind: str, version: int, sealed: bool) -> tuple[Any, Any]:
+    if archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
+        raise LoadError(f"{_MANIFEST} is larger than {_MAX_MANIFEST_BYTES:,} bytes")
+    text = archive.read(_MANIFEST)
+    manifest = json.loads(text)
+    if manifest["kind"] != kind:
+        raise LoadError(f"it is a {manifest['kind']!r} file, not a {kind}")
+    if manifest["version"] > version:
+        raise LoadError(f"it has format version {manifest['version']}. Upgrade torchpipes to read it")
+    tensors = archive.read(_TENSORS)
+    if sealed and archive.read(_CHECKSUM) != _checksum(text, tensors):
+        raise LoadError("it was changed after it was written: the checksum does not match")
+    return manifest["content"], safetensors.torch.load(tensors)

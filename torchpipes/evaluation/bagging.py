@@ -10,6 +10,7 @@ from torchpipes import params
 from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
+from torchpipes.errors import TrainingError
 from torchpipes.evaluation.fits import requests_for
 from torchpipes.evaluation.resampling import to_learner
 from torchpipes.evaluation.runner import Runner
@@ -20,7 +21,7 @@ from torchpipes.registry.lookups import rsmp
 
 class _Bag(NamedTuple):
     members: list[Learner]
-    out_of_fold: Prediction
+    out_of_fold: Prediction | None  # a saved file holds no rows
 
 
 class Bagging(Wrapper):
@@ -41,7 +42,9 @@ class Bagging(Wrapper):
     @property
     def oof_prediction(self) -> Prediction:
         """For each training row, the prediction of the members that did not train on it."""
-        prediction: Prediction = self._fit_result().out_of_fold
+        prediction: Prediction | None = self._fit_result().out_of_fold
+        if prediction is None:
+            raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
         return prediction
 
     def _default_id(self) -> str:

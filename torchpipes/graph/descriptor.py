@@ -89,7 +89,7 @@ class ModelDescriptor:
 
 def input_descriptors(ids: Sequence[str], shapes: Iterable[ShapeLike], task: Task | None) -> list[ModelDescriptor]:
     """A descriptor for each input of a network. All share one batch size."""
-    layers = [Layer(id, {"output": shape}) for id, shape in zip(ids, share_batch(shapes), strict=True)]
+    layers = [Layer(id, {"output": shape}, task=task) for id, shape in zip(ids, share_batch(shapes), strict=True)]
     return [ModelDescriptor((Source(layer, "output"),), task) for layer in layers]
 
 

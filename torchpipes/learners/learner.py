@@ -18,6 +18,7 @@ from torchpipes.data.splits import split_positions
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
+from torchpipes.graph.outline import Outline
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.params.param_set import Slot
@@ -62,6 +63,7 @@ class Trained:
 
     graph: Graph
     schema: Task
+    inputs: dict[str, Outline]  # by ingress op: what the layers were built for
 
 
 class Learner(params.Configurable):
@@ -167,7 +169,8 @@ class Learner(params.Configurable):
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
         if isinstance(settings.validate, Task):  # the trained graph holds no rows
             model.param_set["validate"] = settings.validate.schema()
-        return replace(job, checkpoint=checkpoint), Trained(graph, schema)
+        inputs = {layer.id: Outline.of(layer) for layer in job.recipe.inputs}
+        return replace(job, checkpoint=checkpoint), Trained(graph, schema, inputs)
 
     def predict(self, task: Task, row_ids: RowIds | None = None) -> Prediction:
         """Predict for all rows of a task or the given ones."""
@@ -311,6 +314,8 @@ def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Tas
     if validate is None:
         return task, None
     if isinstance(validate, Task):
+        if not validate.nrow:
+            raise ParamError("The task in validate has no rows, as in a loaded learner: files hold none. Set it again.")
         return task, task.schema().conform(validate)
     if validate == "test":
         raise ParamError('validate="test" takes the test rows of a resampling. Here, pass a share or a task.')

@@ -34,6 +34,8 @@ mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
     "optimizers", "torchpipes.training.scaled_adam", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
+# Functions and classes, which a saved file names by their keys.
+mlr_functions: Registry[Any] = Registry("functions", "torchpipes.interop.saving.functions")
 
 
 def po(key: str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:

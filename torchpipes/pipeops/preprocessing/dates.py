@@ -1,7 +1,7 @@
 """Numbers from dates."""
 
-from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ from torchpipes.data.column import Array, Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 Part = Literal["time", "year", "month", "day_of_year", "day_of_month", "day_of_week", "hour", "minute", "second"]
-Steps = tuple[Callable[[Array], Array], ...]
+Feature = tuple[str, str | None, tuple[float, float] | None]  # a part, its wave, and its limits
 
 _DAY = 86400
 _PERIODS = {
@@ -34,6 +34,7 @@ _CYCLE_SECONDS = {
 }
 _NEARLY_A_CYCLE = 0.85  # from Monday to Sunday is 6/7 of a week
 WAVE_NAMES = rf"\.({'|'.join(_PERIODS)})_(sin|cos)$"
+_WAVES = {"sin": np.sin, "cos": np.cos}
 _CLOCK_UNITS = {"hour": 3600, "minute": 60, "second": 1}
 
 
@@ -87,24 +88,30 @@ class DateFeatures(PipeOpColumnwise):
             "longer than the training dates' span are 0.",
         )
 
-    def _fit_column(self, name: str, column: Column) -> dict[str, Steps]:
+    def _fit_column(self, name: str, column: Column) -> dict[str, Feature]:
         dates = column.present()
         span = np.ptp(dates) if len(dates) else 0
-        features: dict[str, Steps] = {}
+        features: dict[str, Feature] = {}
         for part in self.param_vals.parts:
-            number = partial(_part, part=part)
             if self.param_vals.cyclic and part in _PERIODS:
-                seen = np.unique(number(dates)) if span >= _NEARLY_A_CYCLE * _CYCLE_SECONDS[part] else dates[:0]
-                for wave in (np.sin, np.cos):
-                    step = partial(_wave, period=_PERIODS[part], wave=wave)
-                    features[f"{name}.{part}_{wave.__name__}"] = (number, step, *self._limit(step(seen)))
+                seen = np.unique(_part(dates, part)) if span >= _NEARLY_A_CYCLE * _CYCLE_SECONDS[part] else dates[:0]
+                for wave, function in _WAVES.items():
+                    features[f"{name}.{part}_{wave}"] = (part, wave, self._range(_wave(seen, _PERIODS[part], function)))
             else:
-                features[f"{name}.{part}"] = (number, *self._limit(number(dates)))
+                features[f"{name}.{part}"] = (part, None, self._range(_part(dates, part)))
         return features
 
-    def _limit(self, seen: Array) -> Steps:
-        lowest, highest = (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)
-        return () if self.param_vals.extrapolate else (partial(_clipped, lowest=lowest, highest=highest),)
+    def _range(self, seen: Array) -> tuple[float, float] | None:
+        if self.param_vals.extrapolate:
+            return None
+        return (float(seen.min()), float(seen.max())) if len(seen) else (0.0, 0.0)
 
-    def _transform_column(self, name: str, column: Column, learned: dict[str, Steps]) -> Mapping[str, Column]:
-        return {new_name: reduce(Column.map, steps, column) for new_name, steps in learned.items()}
+    def _transform_column(self, name: str, column: Column, learned: dict[str, Feature]) -> Mapping[str, Column]:
+        return {new_name: _feature(column, *feature) for new_name, feature in learned.items()}
+
+
+def _feature(dates: Column, part: str, wave: str | None, limits: tuple[float, float] | None) -> Column:
+    column = dates.map(partial(_part, part=part))
+    if wave is not None:
+        column = column.map(partial(_wave, period=_PERIODS[part], wave=_WAVES[wave]))
+    return column if limits is None else column.map(partial(_clipped, lowest=limits[0], highest=limits[1]))

@@ -21,13 +21,16 @@ class _TargetTransform(PipeOp):
     input_types = output_types = (TaskRegr, TaskRegr)
 
     def _train(self, inputs: list[TaskRegr]) -> list[TaskRegr]:
-        self.state = self._functions(inputs[0].encode_target().numpy())
+        self.state = self._fit(inputs[0].encode_target().numpy())
         return self._predict(inputs)
 
     def _predict(self, inputs: list[TaskRegr]) -> list[TaskRegr]:
-        return [inputs[0].with_target_transform(*self.state)]
+        return [inputs[0].with_target_transform(*self._functions(self.state))]
 
-    def _functions(self, target: Array) -> tuple[ArrayFunction, ArrayFunction]:
+    def _fit(self, target: Array) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _functions(self, learned: dict[str, Any]) -> tuple[ArrayFunction, ArrayFunction]:
         raise NotImplementedError
 
 
@@ -41,8 +44,11 @@ class TargetMutate(_TargetTransform):
         trafo: ArrayFunction
         inverter: ArrayFunction
 
-    def _functions(self, target: Array) -> tuple[ArrayFunction, ArrayFunction]:
-        return self.param_vals.trafo, self.param_vals.inverter
+    def _fit(self, target: Array) -> dict[str, Any]:
+        return dict(self.param_vals)
+
+    def _functions(self, learned: dict[str, Any]) -> tuple[ArrayFunction, ArrayFunction]:
+        return learned["trafo"], learned["inverter"]
 
 
 @builtin
@@ -55,13 +61,16 @@ class TargetScaleRange(_TargetTransform):
         lower: float = 0.0
         upper: float = 1.0
 
-    def _functions(self, target: Array) -> tuple[ArrayFunction, ArrayFunction]:
+    def _fit(self, target: Array) -> dict[str, Any]:
         lower, upper = self.param_vals.lower, self.param_vals.upper
         if lower >= upper:
             raise ParamError(f"lower must be below upper, got {lower} and {upper}.")
         spread = np.ptp(target, axis=0)
         scale: Any = np.where(spread > 0, spread, 1) / (upper - lower)
-        center = target.min(axis=0) - lower * scale
+        return {"center": target.min(axis=0) - lower * scale, "scale": scale}
+
+    def _functions(self, learned: dict[str, Any]) -> tuple[ArrayFunction, ArrayFunction]:
+        center, scale = learned["center"], learned["scale"]
         return partial(standardised, center=center, scale=scale), partial(
             standardised, center=-center / scale, scale=1 / scale
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pydantic
@@ -33,6 +33,23 @@ def _others(selector: WeightSelector, names: Sequence[str]) -> list[str]:
     return [name for name in names if name not in chosen]
 
 
+@dataclass(frozen=True)
+class WeightRule:
+    """A selector as plain data, so that it prints, compares and can be stored."""
+
+    rule: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, names: Sequence[str]) -> list[str]:
+        return _RULES[self.rule](*self.arguments, names)
+
+    def __repr__(self) -> str:
+        return f"select_{self.rule}({', '.join(map(repr, self.arguments))})"
+
+
+_RULES: dict[str, Callable[..., list[str]]] = {"grep": _matching, "name": _named, "invert": _others}
+
+
 def select_all() -> WeightSelector:
     """Every weight."""
     return select_grep("")
@@ -45,17 +62,17 @@ def select_none() -> WeightSelector:
 
 def select_grep(pattern: str) -> WeightSelector:
     """The weights whose name has a match of a regular expression."""
-    return partial(_matching, pattern)
+    return WeightRule("grep", (pattern,))
 
 
 def select_name(names: str | Iterable[str], assert_present: bool = True) -> WeightSelector:
     """The weights of these names, such as `head.bias`, or of these layers, such as `head`."""
-    return partial(_named, [names] if isinstance(names, str) else list(names), assert_present)
+    return WeightRule("name", ((names,) if isinstance(names, str) else tuple(names), assert_present))
 
 
 def select_invert(selector: WeightSelector | str | Iterable[str]) -> WeightSelector:
     """The weights that `selector` leaves."""
-    return partial(_others, _as_selector(selector))
+    return WeightRule("invert", (_as_selector(selector),))
 
 
 def _as_selector(selector: Any) -> WeightSelector:

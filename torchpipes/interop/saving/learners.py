@@ -1,0 +1,63 @@
+"""Learners: how to make one again, and what it kept of training."""
+
+from typing import Any, get_type_hints
+
+from torchpipes.errors import LoadError
+from torchpipes.evaluation.bagging import Bagging
+from torchpipes.evaluation.tuning import AutoTuner, TuneResult
+from torchpipes.interop.saving.configurables import Family
+from torchpipes.interop.saving.forms import Fields, Form
+from torchpipes.interop.saving.records import is_record_type, record_fields
+from torchpipes.learners.learner import GraphLearner, Learner, Trained
+from torchpipes.learners.wrapper import Wrapper
+
+_MADE_BY: dict[str, type] = {"as_learner": GraphLearner, "bagging": Bagging, "auto_tuner": AutoTuner}
+_OF_ESTIMATOR = "as_learner(estimator)"
+
+
+def _family(with_sklearn: bool) -> Family:
+    if not with_sklearn:  # whose import would take longer than the rest of loading
+        return Family("mlr_learners", _MADE_BY)
+    from torchpipes.learners.estimator import SklearnLearner
+
+    return Family("mlr_learners", {_OF_ESTIMATOR: SklearnLearner})
+
+
+def _fit_type(learner: Wrapper) -> Any:
+    """The record that `_fit` says it returns, if it is one. The file then holds only its fields."""
+    kind = get_type_hints(type(learner)._fit).get("return")
+    return kind if is_record_type(kind) else None
+
+
+def _describe(learner: Learner) -> Fields:
+    family = _family(type(learner).__module__ == "torchpipes.learners.estimator")
+    if type(learner) is GraphLearner:  # its graph has the present values, and the loss, optimizer and callbacks
+        described = {**family.describe_making(learner), "config": {"graph": learner.graph}}
+    else:
+        described = family.describe(learner)
+    if not isinstance(learner, Wrapper):
+        return {**described, "fit": learner._trained}
+    is_record = learner.is_trained and _fit_type(learner) is not None
+    return {**described, "fit": record_fields(learner._fitted) if is_record else learner._fitted}
+
+
+def _restore(fit: Any, **fields: Any) -> Learner:
+    learner: Learner = _family(fields.get("made_by") == _OF_ESTIMATOR).restore(**fields)
+    if isinstance(learner, Wrapper):
+        kind = _fit_type(learner)
+        learner._fitted = fit if kind is None or fit is None else kind(**fit)
+    elif isinstance(fit, Trained | None):
+        learner._trained = fit
+    else:
+        raise LoadError(f"the learner {learner.id} lacks its trained graph")
+    return learner
+
+
+def _describe_result(result: TuneResult) -> Fields:
+    return {name.removeprefix("_"): value for name, value in record_fields(result).items()}
+
+
+FORMS = [
+    Form("learner", Learner, _describe, _restore),
+    Form("tuning_result", TuneResult, _describe_result, lambda tokens, **rest: TuneResult(_tokens=tokens, **rest)),
+]

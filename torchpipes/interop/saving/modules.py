@@ -1,0 +1,65 @@
+"""A torch module that was given as a value, such as a loss with weights: its class, arguments and weights."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchpipes.errors import LoadError, SaveError
+from torchpipes.interop.constructors import constructor_arguments, is_torch_class
+from torchpipes.interop.saving.forms import Fields, Form
+from torchpipes.interop.saving.session import building, current
+from torchpipes.params.signature import named_arguments
+
+
+def weights_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The `state_dict`, less lazy weights that have no size yet."""
+    return {name: one for name, one in module.state_dict().items() if not torch.nn.parameter.is_lazy(one)}
+
+
+def put_weights(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
+    """Give a fresh module its stored weights. A buffer takes the stored size, which may have come from the rows."""
+    for name, buffer in module.named_buffers():
+        stored = weights.get(name)
+        if isinstance(stored, torch.Tensor) and not torch.nn.parameter.is_lazy(buffer) and stored.shape != buffer.shape:
+            buffer.data = torch.empty_like(stored)
+    lazy = {name: one for name, one in module.state_dict().items() if torch.nn.parameter.is_lazy(one)}
+    try:
+        module.load_state_dict({**lazy, **weights})
+    except RuntimeError as error:
+        raise LoadError(f"its weights do not fit the layers that it describes. {error}") from error
+
+
+def _describe(module: torch.nn.Module) -> Fields:
+    kind = type(module)
+    if kind is torch.nn.Sequential:
+        return {"kind": kind, "children": dict(module._modules)}
+    arguments = constructor_arguments(module) if is_torch_class(kind) else _own_arguments(module)
+    if arguments is None or module._forward_hooks or module._forward_pre_hooks:
+        raise SaveError(
+            f"This {kind.__name__} is a finished module, and does not tell how to make it again. Pass its class, or "
+            "a function that makes it, and register that with tp.mlr_functions.add."
+        )
+    return {"kind": kind, "arguments": arguments, "weights": weights_of(module)}
+
+
+def _own_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
+    """The constructor's arguments, if the module keeps each under its name."""
+    names = named_arguments(type(module))
+    return {name: getattr(module, name) for name in names} if all(hasattr(module, name) for name in names) else None
+
+
+def _restore(kind: Any, children: Any = None, arguments: Any = None, weights: Any = None) -> torch.nn.Module:
+    if not issubclass(kind, torch.nn.Module):
+        raise LoadError(f"it takes {kind.__name__} for a torch module")
+    if children is not None:
+        return torch.nn.Sequential(OrderedDict(children))
+    current.get().earn(weights)
+    with building():
+        module: torch.nn.Module = kind(**arguments)
+    put_weights(module, weights)
+    return module
+
+
+FORMS = [Form("module", torch.nn.Module, _describe, _restore)]
