@@ -1,11 +1,9 @@
 """What the layers after an ingress op were built for, without any row."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torchpipes.data.column import Kind
-from torchpipes.graph.layer import Layer
+from torchpipes.graph.recipe import Recipe
 from torchpipes.shapes import Shape
 
 
@@ -17,9 +15,13 @@ class Outline:
     features: dict[str, tuple[Kind, int]]
     taken: tuple[str, ...]
 
-    @classmethod
-    def of(cls, layer: Layer) -> Outline:
-        """The outline of one of a network's inputs."""
-        assert layer.task is not None
-        features = {name: (column.kind, len(column.levels)) for name, column in layer.task.columns.items()}
-        return cls(layer.shapes_out["output"], features, tuple(layer.task.inputs[layer.id].columns))
+
+def outlines_of(recipe: Recipe) -> dict[str, Outline]:
+    """The outline of each ingress op's input. The lengths of padded rows are an input too, but follow from that."""
+    outlines = {}
+    for layer in recipe.inputs:
+        if layer.task is not None and layer.id in layer.task.inputs:
+            features = {name: (column.kind, len(column.levels)) for name, column in layer.task.columns.items()}
+            taken = tuple(layer.task.inputs[layer.id].columns)
+            outlines[layer.id] = Outline(layer.shapes_out["output"], features, taken)
+    return outlines

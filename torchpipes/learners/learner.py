@@ -18,7 +18,7 @@ from torchpipes.data.splits import split_positions
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
-from torchpipes.graph.outline import Outline
+from torchpipes.graph.outline import Outline, outlines_of
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.params.param_set import Slot
@@ -169,8 +169,7 @@ class Learner(params.Configurable):
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
         if isinstance(settings.validate, Task):  # the trained graph holds no rows
             model.param_set["validate"] = settings.validate.schema()
-        inputs = {layer.id: Outline.of(layer) for layer in job.recipe.inputs}
-        return replace(job, checkpoint=checkpoint), Trained(graph, schema, inputs)
+        return replace(job, checkpoint=checkpoint), Trained(graph, schema, outlines_of(job.recipe))
 
     def predict(self, task: Task, row_ids: RowIds | None = None) -> Prediction:
         """Predict for all rows of a task or the given ones."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from torchpipes.archive.container import require_unpacked
-from torchpipes.errors import LoadError, SaveError, listing
+from torchpipes.errors import LoadError, SaveError, listing, needs_extra
 from torchpipes.interop.saving.forms import Fields, Form
 from torchpipes.interop.saving.functions import entries
 from torchpipes.registry.lookups import mlr_functions
@@ -30,12 +30,8 @@ def is_estimator(value: Any) -> bool:
 
 
 def _skops() -> Any:
-    try:
+    with needs_extra("skops"):
         import skops.io
-    except ImportError as error:
-        raise ImportError(
-            'scikit-learn objects are stored by skops: install torchpipes with the extra "skops".'
-        ) from error
     return skops.io
 
 

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from torchpipes.data.lazy.input import LENGTHS
+from torchpipes.data.task import Task
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.channel import NO_OP
-from torchpipes.graph.descriptor import input_descriptors
+from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors
 from torchpipes.graph.network import Network
 from torchpipes.graph.outline import Outline
 from torchpipes.graph.pipeop import PipeOp
@@ -22,7 +24,7 @@ from torchpipes.interop.saving.records import record_fields
 from torchpipes.interop.saving.session import building, current
 from torchpipes.interop.saving.tasks import stand_in
 from torchpipes.learners.learner import Trained, model_op
-from torchpipes.shapes import is_known
+from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.training.fitted import FittedNetwork, evaluating
 from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.randomness import seeded
@@ -76,7 +78,7 @@ def _recipe(trained: Trained) -> Recipe:
 
     def visit(op: PipeOp, items: list[Any]) -> list[Any]:
         if outline := trained.inputs.get(op.id):
-            return input_descriptors([op.id], [outline.shape], stand_in(trained.schema, op.id, outline))
+            return [_start(op.id, outline.shape, stand_in(trained.schema, op.id, outline))]
         if op is last or all(item is NO_OP for item in items):
             return items[:1] * len(op.output)
         current.get().spend("ops", ops_in_copies(op))
@@ -86,12 +88,20 @@ def _recipe(trained: Trained) -> Recipe:
     return Recipe({descriptor.source.name: descriptor.source})
 
 
+def _start(id: str, shape: Shape, task: Task) -> ModelDescriptor:
+    """What an ingress op gave in training."""
+    if len(shape) < 2 or not isinstance(length := shape[1], Dim):
+        return input_descriptors([id], [shape], task)[0]
+    values, lengths = input_descriptors([id, id + LENGTHS], [shape, Shape((None,), torch.int64)], task)
+    return replace(values, lengths={length.expr: lengths.source})
+
+
 def require_same_networks(saved: list[_Weights], loaded: list[_Weights]) -> None:
     """Raise unless the networks that loading built compute what the saved ones do."""
     for before, after in zip(saved, loaded, strict=True):
         assert before.trained is not None and after.trained is not None
         original, rebuilt = (copy.copy(model_op(one.graph).state) for one in (before.trained, after.trained))  # on CPU
-        for inputs in _probes([before.trained.inputs[id] for id in original.input_ids]):
+        for inputs in _probes([before.trained.inputs.get(id) for id in original.input_ids]):
             expected = _output(original.network, inputs)
             if expected is not None and not _is_close(_output(rebuilt.network, inputs), expected):
                 raise SaveError(
@@ -101,13 +111,15 @@ def require_same_networks(saved: list[_Weights], loaded: list[_Weights]) -> None
                 )
 
 
-def _probes(outlines: list[Outline]) -> Iterator[list[torch.Tensor]]:
+def _probes(outlines: list[Outline | None]) -> Iterator[list[torch.Tensor]]:
     generator = torch.Generator().manual_seed(0)
     for scale in _PROBE_SCALES:
         yield [_probe(outline, scale, generator) for outline in outlines]
 
 
-def _probe(outline: Outline, scale: float, generator: torch.Generator) -> torch.Tensor:
+def _probe(outline: Outline | None, scale: float, generator: torch.Generator) -> torch.Tensor:
+    if outline is None:  # the lengths of padded rows
+        return torch.full((_PROBE_ROWS,), _PROBE_SIZE)
     sizes = [_PROBE_ROWS, *(int(size) if is_known(size) else _PROBE_SIZE for size in outline.shape[1:])]
     dtype = outline.shape.dtype or torch.float32
     if dtype.is_floating_point:

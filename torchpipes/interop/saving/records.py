@@ -14,8 +14,9 @@ def is_record_type(kind: Any) -> bool:
 
 def record_fields(record: Any) -> dict[str, Any]:
     """The arguments that make the record."""
-    names = record._fields if isinstance(record, tuple) else [f.name for f in dataclasses.fields(record) if f.init]
-    return {name: getattr(record, name) for name in names}
+    if hasattr(record, "_asdict"):
+        return dict(record._asdict())
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
 
 
 def _restore(kind: Any, fields: dict[str, Any]) -> Any:

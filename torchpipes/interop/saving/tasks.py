@@ -18,7 +18,7 @@ from torchpipes.graph.outline import Outline
 from torchpipes.interop.saving.forms import Fields, Form, attributes
 
 _TYPES = {kind.task_type: kind for kind in (TaskClassif, TaskMultilabel, TaskRegr)}
-_OF_THE_ROWS = ("data", "rows", "steps", "levels")
+_OF_THE_ROWS = ("data", "rows", "steps", "levels", "loader")
 _STAND_IN_ROWS = 256
 _MAX_LEVELS = 2**26
 
@@ -32,7 +32,7 @@ def _describe_column(column: Column) -> Fields:
 
 def _describe_task(task: Task) -> Fields:
     schema, is_builtin = task.schema(), type(task) in _TYPES.values()
-    described = {
+    described: dict[str, Any] = {
         "type": task.task_type if is_builtin else type(task),
         "id": task.id,
         "features": dict(schema.columns),
@@ -55,7 +55,7 @@ def _restore_task(
     targets: list[str],
     weights: str | None,
     table: list[str],
-    classes: "pd.Index[Any] | None" = None,
+    classes: Any = None,
     positive: int = 1,
     attributes: dict[str, Any] | None = None,
 ) -> Task:

@@ -59,7 +59,7 @@ def _describe_index(index: "pd.Index[Any]") -> Fields:
     return {"values": index.tolist(), "dtype": index.dtype, "name": index.name}
 
 
-def _restore_index(values: list[Any], dtype: Any, name: Any) -> "pd.Index[Any]":
+def _restore_index(values: list[Any], dtype: Any, name: Any) -> Any:
     return pd.Index(list(values), dtype=dtype, name=name, tupleize_cols=False)
 
 
