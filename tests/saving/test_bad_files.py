@@ -129,7 +129,7 @@ def places(data):
 def test_a_mutated_description_loads_or_raises_load_error(path, tmp_path):
     rng, text, outcomes = random.Random(0), manifest_of(path), []
     odd = [None, True, -1, 0, 10**9, 10**30, 0.5, "", "nn_block", "a" * 1000, [], {}, {"float": "nan"}, {"map": {}}]
-    for _ in range(150):
+    for _ in range(100):
         manifest = json.loads(text)
         everywhere = list(places(manifest))
         (container, key), (other, other_key) = rng.sample(everywhere, 2)

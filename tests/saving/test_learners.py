@@ -214,7 +214,7 @@ LABELS = {
     "nullable": pd.array([1, 2, 2**60 + 1], "Int64"),
     "booleans": [True, False, True],
     "odd text": ["a/b", '"; import os', "\N{SNOWMAN}\n."],
-    "moments": pd.Categorical(DAYS),
+    "moments": pd.Categorical(DAYS.tolist()),
     "days": pd.Categorical(DAYS.date),
     "periods": pd.Categorical(pd.period_range("2024-01", periods=3, freq="M")),
     "durations": pd.Categorical(pd.to_timedelta([1, -2, 3], "h")),

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.svm import SVC
 
 import torchpipes as tp
 from tests.saving.support import FRAME, QUICK, TASKS, assert_same_predictions, assert_survives, reloaded
@@ -64,6 +66,10 @@ def widen(i):
     return {"linear.out_features": 2 + i}
 
 
+def decay(step):
+    return 0.5**step
+
+
 def stop(ctx):
     ctx.terminate = True
 
@@ -74,7 +80,7 @@ USES = {
     numbers: lambda: learner_with(before=po("select", selector=numbers)),
     widen: lambda: learner_with(nn("block", nn("linear"), n_blocks=2, trafo=widen)),
     stop: lambda: learner_with(callbacks=tp.torch_callback("stop", weight=3, on_epoch_end=stop)),
-    abs: lambda: learner_with(callbacks=t_clbk("lr_lambda", lr_lambda=abs, step_on_epoch=False)),
+    decay: lambda: learner_with(callbacks=t_clbk("lr_lambda", lr_lambda=decay, step_on_epoch=False)),
 }
 
 
@@ -206,9 +212,9 @@ def test_a_transformer_needs_keys_for_what_is_not_scikit_learns(tmp_path):
         tp.load(tmp_path / "model.zip")
 
 
-@pytest.mark.parametrize("algorithm", ["kd_tree", "brute"])
-def test_an_estimator_that_is_its_rows_is_refused(algorithm, tmp_path):
-    learner = tp.as_learner(KNeighborsClassifier(algorithm=algorithm)).train(TASKS["classif"])
+@pytest.mark.parametrize("estimator", [KNeighborsClassifier(), make_pipeline(SVC())])
+def test_an_estimator_that_is_its_rows_is_refused(estimator, tmp_path):
+    learner = tp.as_learner(estimator).train(TASKS["classif"])
     with pytest.raises(tp.SaveError, match="keeps its training rows"):
         tp.save(learner, tmp_path / "model.zip")
 

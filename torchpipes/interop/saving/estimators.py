@@ -22,6 +22,8 @@ _TRUSTED = (
     *(f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")),
     *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold")),
 )
+# Where neighbours, support vector machines, kernel methods and Gaussian processes keep rows.
+_ROWS = frozenset({"_fit_X", "support_vectors_", "X_fit_", "X_train_", "X_"})
 
 
 def is_estimator(value: Any) -> bool:
@@ -48,6 +50,11 @@ def _unusual_types(data: bytes) -> tuple[list[str], list[str]]:
 
 def _describe(estimator: Any) -> Fields:
     name, skops = type(estimator).__name__, _skops()
+    for part, _ in _parts(estimator):
+        if not _ROWS.isdisjoint(getattr(part, "__dict__", ())):
+            raise SaveError(
+                f"{type(part).__name__} keeps its training rows, which a file never holds. Pickle the learner."
+            )
     try:
         data = skops.dumps(estimator)
     except Exception as error:

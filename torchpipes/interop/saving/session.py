@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torchpipes.errors import LoadError
 from torchpipes.graph.weightless import rehearsal
 
-_FREE = {"ops": 2_000, "tensors": 10_000, "bytes": 256 * 2**20}
+_FREE = {"ops": 2_000, "tensors": 4_000, "bytes": 256 * 2**20}
 _FOR_EACH_TENSOR = {"ops": 8, "tensors": 100}
 _COPIES = 4  # that a constructor may make of its weights
 
@@ -26,6 +26,7 @@ class Session:
     """Building must take time and memory in proportion to the file, so stored weights pay for what is built."""
 
     networks: list[Any] = field(default_factory=list)
+    refusal: LoadError | None = None
     _left: dict[str, int] = field(default_factory=_FREE.copy)
 
     def earn(self, weights: Mapping[str, Any]) -> None:
@@ -38,7 +39,9 @@ class Session:
     def spend(self, what: str, amount: int) -> None:
         """Raise if the file has not paid for so many more ops, tensors or bytes."""
         if amount > self._left[what]:
-            raise LoadError(f"it asks for more {what} than its weights account for: {amount:,} more at once")
+            self.refusal = LoadError(f"it asks for more {what} than its weights account for")
+        if self.refusal is not None:
+            raise self.refusal
         self._left[what] -= amount
 
 
@@ -58,8 +61,12 @@ def new_session() -> Iterator[Session]:
 @contextmanager
 def building() -> Iterator[None]:
     """A block in which modules are built for stored weights. It leaves the random state alone."""
-    with rehearsal(), _Thrift():
-        yield
+    try:
+        with rehearsal(), _Thrift():
+            yield
+    finally:
+        if (refusal := current.get().refusal) is not None:  # a layer may have taken it for an error of its own
+            raise refusal
 
 
 class _Thrift(TorchFunctionMode):

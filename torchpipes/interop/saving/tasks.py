@@ -1,11 +1,12 @@
 """A task's schema and what ops know of its columns. No row is ever described."""
 
 from collections.abc import Hashable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from torchpipes.data.column import Codebook, Column
 from torchpipes.data.inputs import Input
@@ -16,6 +17,7 @@ from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.outline import Outline
 from torchpipes.interop.saving.forms import Fields, Form, attributes
+from torchpipes.shapes import Shape, is_known
 
 _TYPES = {kind.task_type: kind for kind in (TaskClassif, TaskMultilabel, TaskRegr)}
 _OF_THE_ROWS = ("data", "rows", "steps", "levels", "loader")
@@ -71,6 +73,17 @@ def _restore_task(
     return task.schema()
 
 
+@dataclass(frozen=True, eq=False)
+class _MadeUpInput(Input):
+    shape: Shape
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        if self.shape[1:] == (len(self.columns),):
+            return super().read(start, stop)
+        sizes = [int(size) if is_known(size) else 1 for size in self.shape[1:]]  # of a lazy tensor
+        return torch.rand(stop - start, *sizes).to(self.dtype)
+
+
 def stand_in(schema: Task, id: str, outline: Outline) -> Task:
     """The task after an ingress op, with made-up rows. Layers get their sizes from it, and then the stored weights."""
     numbers, codes = np.linspace(0.5, 1.5, _STAND_IN_ROWS), np.arange(_STAND_IN_ROWS)
@@ -84,7 +97,9 @@ def stand_in(schema: Task, id: str, outline: Outline) -> Task:
     task = schema.with_columns(columns)
     task._set_rows(pd.DataFrame(_made_up_truth(schema, numbers, codes), index=codes))
     assert outline.shape.dtype is not None
-    return task.with_input(id, Input({name: columns[name] for name in outline.taken}, outline.shape.dtype))
+    return task.with_input(
+        id, _MadeUpInput({name: columns[name] for name in outline.taken}, outline.shape.dtype, outline.shape)
+    )
 
 
 def _made_up_truth(schema: Task, numbers: Any, codes: Any) -> dict[Hashable, Any]:
