@@ -8,9 +8,12 @@ from sklearn.preprocessing import PowerTransformer
 
 import torchpipes as tp
 from tests.layers.cases import CASE_IDS, CASES, example_inputs
+from tests.lazy.support import learner_of, task_of, values_of
+from tests.lazy.transforms import CASES as STEP_CASES
 from tests.saving.support import FRAME, NEW, QUICK, TASKS, assert_same_predictions, reloaded
 from torchpipes import nn, po
 from torchpipes.interop.saving.functions import is_registered
+from torchpipes.training.randomness import seeded
 
 
 class Shallow(torch.nn.Module):
@@ -67,7 +70,30 @@ def test_a_layer_with_weights_is_built_again_without_rows(case, tmp_path):
     assert_same_predictions(learner, reloaded(learner, tmp_path), frame)
 
 
-@pytest.mark.parametrize("key", [key for key in builtin_keys(tp.mlr_pipeops) if not key.startswith("nn_")])
+STEPS = {case.key: case.values for case in STEP_CASES} | {"preproc_torch": {"fn": torch.exp}}
+
+
+@pytest.mark.parametrize("key", STEPS)
+def test_a_step_of_lazy_tensors_does_the_same(key, tmp_path):
+    op, task = po(key, **STEPS[key], stages="both"), task_of(np.abs(values_of(3, 3, 8, 12)))
+    op.train(task)
+    images = []
+    for one in (op, reloaded(op, tmp_path)):
+        with seeded(0):
+            images.append(tp.materialize(one.predict(task)[0].data().x))
+    torch.testing.assert_close(*images, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_network_for_sequences_still_ignores_their_padding(tmp_path):
+    task = task_of([values_of(1 + number % 5, 2) for number in range(9)])
+    learner = learner_of(body=nn("gru", hidden_size=3) >> nn("mean", dim=1), epochs=1).train(task)
+    assert len(learner.model.input_ids) == 2
+    assert_same_predictions(learner, reloaded(learner, tmp_path), task)
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in builtin_keys(tp.mlr_pipeops) if not key.startswith("nn_") and key not in STEPS]
+)
 def test_any_other_op_keeps_its_values_and_what_it_learned(key, tmp_path):
     op = po(key, **OP_ARGUMENTS.get(key, {}))
     if op.input[0].train is tp.ModelDescriptor or key == "torch_ingress_ltnsr":

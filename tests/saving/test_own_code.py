@@ -196,7 +196,7 @@ def test_a_finished_module_is_saved_if_it_keeps_its_arguments(tmp_path):
     learner = lrn("classif.module", module := Tied(3), **QUICK)
     loaded = assert_survives(learner, tmp_path)
     assert type(loaded.network) is Tied and loaded.network.second is loaded.network.third
-    del module.n_classes
+    module.n_classes = 4
     with pytest.raises(tp.SaveError, match="Pass its class"):
         tp.save(lrn("classif.module", module), tmp_path / "model.zip")
 
@@ -214,7 +214,7 @@ def test_a_transformer_needs_keys_for_what_is_not_scikit_learns(tmp_path):
 
 @pytest.mark.parametrize("estimator", [KNeighborsClassifier(), make_pipeline(SVC())])
 def test_an_estimator_that_is_its_rows_is_refused(estimator, tmp_path):
-    learner = tp.as_learner(estimator).train(TASKS["classif"])
+    learner = tp.as_learner(estimator).train(tp.tsk("iris"))
     with pytest.raises(tp.SaveError, match="keeps its training rows"):
         tp.save(learner, tmp_path / "model.zip")
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchpipes.errors import LoadError, SaveError
+from torchpipes.graph.weightless import rehearsal
 from torchpipes.interop.constructors import constructor_arguments, is_torch_class
 from torchpipes.interop.saving.forms import Fields, Form
 from torchpipes.interop.saving.session import building, current
@@ -45,9 +46,20 @@ def _describe(module: torch.nn.Module) -> Fields:
 
 
 def _own_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
-    """The constructor's arguments, if the module keeps each under its name."""
-    names = named_arguments(type(module))
-    return {name: getattr(module, name) for name in names} if all(hasattr(module, name) for name in names) else None
+    """The constructor's arguments, if the module keeps each under its name, and they make an equal one."""
+    try:
+        arguments = {name: getattr(module, name) for name in named_arguments(type(module))}
+        with rehearsal():
+            twin = type(module)(**arguments)
+    except Exception:
+        return None
+    return arguments if _settings(twin) == _settings(module) else None
+
+
+def _settings(module: torch.nn.Module) -> list[str]:
+    """All of a module but its weights."""
+    own = ({n: v for n, v in vars(part).items() if n[0] != "_" and n != "training"} for part in module.modules())
+    return [repr(module), *map(repr, own)]
 
 
 def _restore(kind: Any, children: Any = None, arguments: Any = None, weights: Any = None) -> torch.nn.Module:
