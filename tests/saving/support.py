@@ -5,9 +5,12 @@ import json
 import zipfile
 
 import pandas as pd
+import torch
 
 import torchpipes as tp
 from tests.data.cases import mixed_frame
+from tests.lazy.support import task_of, values_of
+from torchpipes.training.randomness import seeded
 
 FRAME = mixed_frame()
 NEW = FRAME.assign(city=FRAME["city"].replace("Oslo", "Pune"), age=FRAME["age"] * 3)
@@ -34,6 +37,15 @@ def assert_survives(learner, folder, task=TASKS["classif"], data=NEW):
     assert_same_predictions(learner, loaded, data)
     assert_same_predictions(learner, loaded.untrained().train(task), data)
     return loaded
+
+
+def assert_same_images(step, folder):
+    step, task, images = step.clone(stages="both"), task_of(abs(values_of(3, 3, 8, 12))), []
+    step.train(task)
+    for one in (step, reloaded(step, folder)):
+        with seeded(0):
+            images.append(tp.materialize(one.predict(task)[0].data().x))
+    torch.testing.assert_close(*images, rtol=0, atol=0, equal_nan=True)
 
 
 def manifest_of(path):

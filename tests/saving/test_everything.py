@@ -10,10 +10,9 @@ import torchpipes as tp
 from tests.layers.cases import CASE_IDS, CASES, example_inputs
 from tests.lazy.support import learner_of, task_of, values_of
 from tests.lazy.transforms import CASES as STEP_CASES
-from tests.saving.support import FRAME, NEW, QUICK, TASKS, assert_same_predictions, reloaded
+from tests.saving.support import FRAME, NEW, QUICK, TASKS, assert_same_images, assert_same_predictions, reloaded
 from torchpipes import nn, po
 from torchpipes.interop.saving.functions import is_registered
-from torchpipes.training.randomness import seeded
 
 
 class Shallow(torch.nn.Module):
@@ -74,14 +73,14 @@ STEPS = {case.key: case.values for case in STEP_CASES} | {"preproc_torch": {"fn"
 
 
 @pytest.mark.parametrize("key", STEPS)
+def test_a_step_of_lazy_tensors_keeps_its_values(key, tmp_path):
+    op = po(key, **STEPS[key])
+    assert reloaded(op, tmp_path).param_vals == op.param_vals
+
+
+@pytest.mark.parametrize("key", ["trafo_normalize", "preproc_torch"])  # tests/vision has those that need torchvision
 def test_a_step_of_lazy_tensors_does_the_same(key, tmp_path):
-    op, task = po(key, **STEPS[key], stages="both"), task_of(np.abs(values_of(3, 3, 8, 12)))
-    op.train(task)
-    images = []
-    for one in (op, reloaded(op, tmp_path)):
-        with seeded(0):
-            images.append(tp.materialize(one.predict(task)[0].data().x))
-    torch.testing.assert_close(*images, rtol=0, atol=0, equal_nan=True)
+    assert_same_images(po(key, **STEPS[key]), tmp_path)
 
 
 def test_a_network_for_sequences_still_ignores_their_padding(tmp_path):
@@ -111,7 +110,10 @@ def test_any_other_op_keeps_its_values_and_what_it_learned(key, tmp_path):
             np.testing.assert_array_equal(found.inputs[id].columns[name].read(), column.read())
 
 
-@pytest.mark.parametrize("key", builtin_keys(tp.mlr_learners))
+FOR_TABLES = [key for key in builtin_keys(tp.mlr_learners) if "pretrained" not in tp.mlr_learners[key].argument_names()]
+
+
+@pytest.mark.parametrize("key", FOR_TABLES)  # tests/vision has the others
 def test_a_learner_predicts_the_same(key, tmp_path):
     task_type, _, name = key.partition(".")
     register_functions(arguments := LEARNER_ARGUMENTS.get(name, {}))
