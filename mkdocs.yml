@@ -15,6 +15,7 @@ validation:
 
 nav:
   - Getting started: index.md
+  - mlr3torch.md
   - Building:
       - graphs.md
       - shapes.md

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import torchpipes as tp
-from docs.generate import examples_in, reference
+from docs.generate import KEY_TYPES, examples_in, key_types, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -35,6 +35,14 @@ def test_an_example_script_trains_a_good_model(script, capsys):
 
 def test_the_reference_is_up_to_date():
     assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == reference(), "run `make docs`"
+
+
+def test_the_key_types_are_up_to_date():
+    assert KEY_TYPES.read_text(encoding="utf-8") == key_types(), "run `make docs`"
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name in tp.__all__ if not getattr(tp, name).__doc__] == []
 
 
 def test_the_reference_has_every_op():

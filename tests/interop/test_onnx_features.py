@@ -124,6 +124,7 @@ OWN_STEPS = [
     lambda x: np.where((x > 1) | (x <= 0.2), x, -x) + (x != 2.5) + np.isinf(x).astype(float),
     lambda x: x.astype(np.float64) > 1,
     lambda x: np.interp(x, [0, 1, 1, 3], [5, 2, 0, 1]),
+    partial(np.clip, a_min=0.5, a_max=None),
     in_place,
 ]
 

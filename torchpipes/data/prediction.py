@@ -63,6 +63,22 @@ class Prediction:
                 columns[prefix] = part.array
         return pd.DataFrame(columns, self.task.index)
 
+    if TYPE_CHECKING:  # a learner's type does not tell its kind of task, so editors are shown what the kinds add
+
+        @property
+        def prob(self) -> pd.DataFrame:
+            """For classification: one column of probabilities for each label."""
+
+        @property
+        def confusion(self) -> pd.DataFrame:
+            """For classification: one row for each true class, one column for each response."""
+
+        def with_threshold(self, threshold: float) -> Self:
+            """For two classes or several labels: the prediction that is positive from this probability on."""
+
+        def plot(self, *args: Any, **kwargs: Any) -> Figure:
+            """For classification, `"confusion"` or `"roc"`. For regression, predicted against true values."""
+
     def __len__(self) -> int:
         return self.task.nrow
 

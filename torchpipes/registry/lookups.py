@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchpipes.graph.pipeop import PipeOp
     from torchpipes.learners.learner import Learner
     from torchpipes.params import Configurable
+    from torchpipes.registry.keys import LayerKey, LearnerKey, MeasureKey, OpKey
     from torchpipes.training.callback import TorchCallback
     from torchpipes.training.losses import TorchLoss
     from torchpipes.training.optimizers import TorchOptimizer
@@ -38,17 +39,21 @@ mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes
 mlr_functions: Registry[Any] = Registry("functions", "torchpipes.interop.saving.functions")
 
 
-def po(key: str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:
+def po(key: OpKey | str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:
     """A new op, or a copy of one: `po("scale", robust=True)`. `mlr_pipeops.table()` lists the keys.
 
     Arguments are the op's constructor arguments and parameters, and `id=`. A numeric suffix goes
-    into the id: `po("nop_2")` is a `nop` named `nop_2`.
+    into the id: `po("nop_2")` is a `nop` named `nop_2`. `po(key).help()` prints an op's parameters.
     """
     return _fetch(mlr_pipeops, key, args, kwargs)
 
 
-def nn(key: str, /, *args: Any, **kwargs: Any) -> PipeOp:
-    """A new layer: `nn("linear", out_features=8)` is the op `nn_linear` with the id `linear`."""
+def nn(key: LayerKey | str, /, *args: Any, **kwargs: Any) -> PipeOp:
+    """A new layer: `nn("linear", out_features=8)` is the op `nn_linear` with the id `linear`.
+
+    Input sizes come from the shapes. Arguments are as for `po`, and `nn(key).help()` prints them.
+    Chain layers with `>>`, and put paths side by side in a list.
+    """
     if not isinstance(key, str):
         raise RegistryError(f"nn() takes a key such as 'linear', got {key!r}.")
     if key in mlr_pipeops and f"nn_{key}" not in mlr_pipeops:
@@ -61,8 +66,12 @@ def ppl(key: str, /, *args: Any, **kwargs: Any) -> Graph:
     return mlr_graphs.get(key, *args, **kwargs)
 
 
-def lrn(key: str | Learner, /, *args: Any, **kwargs: Any) -> Learner:
-    """A new learner: `lrn("classif.mlp", epochs=20)`. `mlr_learners.table()` lists the keys."""
+def lrn(key: LearnerKey | str | Learner, /, *args: Any, **kwargs: Any) -> Learner:
+    """A new learner: `lrn("classif.mlp", epochs=20)`. `mlr_learners.table()` lists the keys.
+
+    Arguments are its parameters, with `__` for a dot (`opt__lr=0.01`), and `loss`, `optimizer`, `callbacks`
+    and `id`. `lrn(key).help()` prints them.
+    """
     return _fetch(mlr_learners, key, args, kwargs)
 
 
@@ -71,7 +80,7 @@ def tsk(key: str, /, **kwargs: Any) -> Task:
     return mlr_tasks.get(key, **kwargs)
 
 
-def msr(key: str | Measure, /, **kwargs: Any) -> Measure:
+def msr(key: MeasureKey | str | Measure, /, **kwargs: Any) -> Measure:
     """A measure: `msr("classif.acc")`. `mlr_measures.table()` lists the keys."""
     return _fetch(mlr_measures, key, (), kwargs)
 

@@ -136,7 +136,7 @@ class _StandIn(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if name in ("clip", "round", "all", "any", "copy") and args[0] is self:
-            return getattr(self, name)(*args[1:], **kwargs)
+            return getattr(self, name)(*args[1:], **{key.removeprefix("a_"): value for key, value in kwargs.items()})
         if name == "where" and len(args) == 3 and _expression(args[0]).is_test:
             return _StandIn(Expression("Where", _expression(args[0]), *map(_number, args[1:])))
         if name == "interp" and len(args) == 3 and not kwargs:
