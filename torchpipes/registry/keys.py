@@ -36,6 +36,7 @@ OpKey = Literal[
     "pca",
     "preproc_torch",
     "scale",
+    "scaleiqr",
     "scalequantile",
     "select",
     "sklearn",
@@ -71,6 +72,7 @@ LayerKey = Literal[
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_ensemble_linear",
     "batch_norm1d",
     "batch_norm2d",
     "batch_norm3d",
@@ -88,6 +90,8 @@ LayerKey = Literal[
     "einsum",
     "elu",
     "embedding",
+    "ensemble_head",
+    "ensemble_scale",
     "expand",
     "feature_scale",
     "flatten",
@@ -166,11 +170,19 @@ LayerKey = Literal[
 ]
 
 LearnerKey = Literal[
+    "classif.ft_transformer",
     "classif.mlp",
     "classif.module",
+    "classif.realmlp",
+    "classif.tab_resnet",
+    "classif.tabm",
     "classif.torch_featureless",
+    "regr.ft_transformer",
     "regr.mlp",
     "regr.module",
+    "regr.realmlp",
+    "regr.tab_resnet",
+    "regr.tabm",
     "regr.torch_featureless",
 ]
 
