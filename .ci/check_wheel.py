@@ -30,6 +30,8 @@ for name in tp.__all__:
 
 task = tp.tsk("penguins")
 learner = tp.lrn("classif.mlp", epochs=1).train(task)
+tp.save(learner, "model.zip")
+assert tp.load("model.zip").predict(task).prob.equals(learner.predict(task).prob)
 uses = [
     ("plot", learner.plot_history),
     ("plot", learner.graph.plot),

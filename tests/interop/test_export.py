@@ -12,7 +12,17 @@ FRAME = table()
 REGRESSION = tp.as_task_regr(FRAME.assign(y=1e6 + 1000 * FRAME["y"]), "y")
 THREE_CLASSES = tp.as_task_classif(FRAME.assign(y=pd.qcut(FRAME["y"], 3, ["low", "mid", "high"])), "y")
 LINEAR = ppl("robustify") >> po("torch_ingress_num") >> nn("head")
-SMALL = {"epochs": 1, "neurons": 8, "n_blocks": 1, "d_block": 8, "d_token": 8, "k": 2, "folds": 2, "seed": 1}
+SMALL = {
+    "epochs": 1,
+    "neurons": 8,
+    "n_layers": 1,
+    "n_blocks": 1,
+    "d_block": 8,
+    "d_token": 8,
+    "k": 2,
+    "folds": 2,
+    "seed": 1,
+}
 NOT_TABULAR = ("torchpipes.learners.presets.module", "torchpipes.learners.presets.vision")
 PRESETS = sorted(
     {key.partition(".")[2] for key, kind in tp.mlr_learners._builtins.items() if kind.__module__ not in NOT_TABULAR}
@@ -39,12 +49,13 @@ def export(tmp_path):
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_every_tabular_preset(name, export):
+def test_every_tabular_preset(name, export, caplog):
     # A conversion takes a second or more, so the presets take turns at the two kinds of task.
     task = REGRESSION if PRESETS.index(name) % 2 else THREE_CLASSES
     learner = lrn(f"{task.task_type}.{name}")
     learner.configure({key: value for key, value in SMALL.items() if key in learner.param_set})
     export(learner.train(task))
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
 def test_a_tuned_bag_with_a_threshold_and_the_first_class_positive(export):
@@ -64,7 +75,9 @@ def test_several_tiny_targets_through_two_transformations(export, tmp_path):
 
 def test_several_labels_and_rows_that_python_refuses(export):
     frame = pd.DataFrame({"x": np.linspace(-2, 2, 20)}).eval("a = x > 0").eval("b = x > 1")
-    graph = po("torch_ingress_num") >> nn("fn", lambda x: (x > 0).float()) >> nn("head") >> nn("sigmoid")
+    signs = po("torch_ingress_num") >> nn("fn", lambda x: (x > 0).float())
+    no_categories = po("torch_ingress_categ") >> nn("tokenizer_categ", d_token=2) >> nn("flatten")
+    graph = [signs, no_categories] >> nn("merge_cat") >> nn("head") >> nn("sigmoid")
     learner = tp.as_learner(graph >> po("torch_model_classif"), loss=torch.nn.BCELoss(), epochs=1, seed=1)
     session = export(learner.train(tp.as_task_multilabel(frame, ["a", "b"])), frame)
     response, prob = session.run(None, {"numbers": np.array([[np.nan], [np.inf], [1e300], [1.0]])})
@@ -107,6 +120,8 @@ def test_other_things_than_trained_networks_are_refused(tmp_path):
         tp.export_onnx(tp.as_learner(Ridge()).train(REGRESSION), path)
     with pytest.raises(tp.ExportError, match="Expected a trained learner"):
         tp.export_onnx(torch.nn.Linear(1, 1), path)
+    with pytest.raises(tp.ExportError, match="a folder that exists"):
+        tp.export_onnx(iris_learner(), path / "model.onnx")
     with pytest.raises(tp.ExportError, match="not one network"):
         tp.export_program(tp.bagging("regr.mlp"))
 

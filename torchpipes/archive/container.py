@@ -6,9 +6,9 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 
@@ -33,9 +33,20 @@ def write_archive(
 
     A `sealed` archive has a checksum. `check` gets the finished file, and may raise before it takes its place.
     """
+    with replacing(path, check) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in _members(kind, version, content, describe, sealed).items():
+            archive.writestr(zipfile.ZipInfo(name), data)  # without a date, equal content is equal bytes
+
+
+@contextlib.contextmanager
+def replacing(path: Path, check: Callable[[Path], None] | None = None) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` once it is whole, on disk and checked."""
     unfinished = path.with_name(_UNFINISHED + uuid.uuid4().hex)
     try:
-        _write(unfinished, _members(kind, version, content, describe, sealed))
+        with unfinished.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         if check is not None:
             check(unfinished)
         unfinished.replace(path)
@@ -49,15 +60,6 @@ def _members(kind: str, version: int, content: Any, describe: Describe | None, s
     manifest = json.dumps({"kind": kind, "version": version, "content": encoder.encode(content)}).encode()
     tensors = safetensors.torch.save(encoder.tensors)
     return {_MANIFEST: manifest, _TENSORS: tensors, **({_CHECKSUM: _checksum(manifest, tensors)} if sealed else {})}
-
-
-def _write(path: Path, members: dict[str, bytes]) -> None:
-    with path.open("xb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, data in members.items():
-                archive.writestr(name, data)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _checksum(manifest: bytes, tensors: bytes) -> bytes:

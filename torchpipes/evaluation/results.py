@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
@@ -63,7 +63,11 @@ class ResampleResult:
             for number, fit in enumerate(self._fits)
         )
 
-    def aggregate(self, measures: Any = None) -> Any:
+    @overload
+    def aggregate(self, measures: str | Measure | Callable[..., Any] | None = None) -> float: ...
+    @overload
+    def aggregate(self, measures: list[Any] | tuple[Any, ...]) -> dict[str, float]: ...
+    def aggregate(self, measures: Any = None) -> float | dict[str, float]:
         """The mean score over the splits, which is NaN if one failed. A list of measures gives a dict by id."""
         chosen = self._measures(measures)
         scores = self.score(chosen)

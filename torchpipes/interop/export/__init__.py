@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torchpipes.errors import ExportError
 from torchpipes.learners.learner import Learner
 
 
@@ -14,4 +15,7 @@ def export_onnx(learner: Learner, path: str | Path) -> None:
     """
     from torchpipes.interop.export.model import write_onnx
 
-    write_onnx(learner, Path(path).expanduser())
+    target = Path(path).expanduser().resolve()
+    if target.is_dir() or not target.parent.is_dir():
+        raise ExportError(f"The path must name a file in a folder that exists, got {target}.")
+    write_onnx(learner, target)

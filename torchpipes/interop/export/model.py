@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchpipes.archive.container import replacing
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ExportError
@@ -35,7 +36,8 @@ def write_onnx(learner: Learner, path: Path) -> None:
         raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
     values = dict(zip(networks, _network_values(networks, features, writer), strict=True))
     outputs = _outputs(_combined(learner, values, writer), task, networks[0].model.decoder.threshold, writer)
-    path.write_bytes(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
+    with replacing(path) as file:
+        file.write(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
 
 
 def _networks(learner: Learner) -> list[Learner]:

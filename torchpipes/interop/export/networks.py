@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -16,6 +16,8 @@ from torchpipes.interop.export.program import example_inputs, first_line, traced
 from torchpipes.interop.export.writer import OPSET
 from torchpipes.learners.learner import Learner
 from torchpipes.training.outputs import main_output
+
+_NOISY_LOGGERS = ("torch.onnx._internal.exporter._registration", "onnxscript.optimizer._constant_folding")
 
 
 def converted(learners: Sequence[Learner], schema: Task) -> Any:
@@ -59,16 +61,14 @@ class _StayingInTorch(TorchFunctionMode):
 
 @contextmanager
 def _without_exporter_noise() -> Iterator[None]:
-    """The exporter uses a deprecated class of torch's own, and lists what it skips without torchvision."""
+    """The exporter uses a deprecated class of torch's own, and logs the optional work that it skips."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
-        return "torchvision is not installed" not in record.getMessage()
+        return "Skipping" not in record.getMessage()
 
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    logger.addFilter(is_relevant)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
-            yield
-    finally:
-        logger.removeFilter(is_relevant)
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            logger.addFilter(is_relevant)
+            stack.callback(logger.removeFilter, is_relevant)
+        yield
