@@ -72,6 +72,7 @@ def test_labels_come_back_as_they_were(labels):
     assert estimator.classes_.tolist() == sorted(labels)
     assert estimator.predict(X[[0, -1]]).dtype == y.dtype
     assert estimator.predict(X[[0, -1]]).tolist() == labels
+    assert repr(estimator.fit(X, pd.Series(pd.array(labels).repeat(20))).classes_.tolist()) == repr(sorted(labels))
     assert estimator.set_params(threshold=0.0).fit(X, y).predict(X).tolist() == [max(labels)] * 40
 
 

@@ -53,6 +53,8 @@ class _LearnerEstimator(BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train a copy of the learner, `learner_`, on a table or an array. Rows of weight 0 are left out."""
         features = self._features(X, y, is_training=True)
+        if isinstance(y, pd.Series) and not y.hasnans:
+            y = y.to_numpy()  # check_array would turn nullable integers and booleans into floats
         y = check_array(y, dtype=None, ensure_2d=False, ensure_min_samples=2, input_name="y", estimator=self)
         y = self._checked_target(y)
         check_consistent_length(features, y, sample_weight)
@@ -188,15 +190,15 @@ def as_sklearn(
 
 
 def _can_learn(learner: Learner, task_type: str) -> bool:
-    if isinstance(learner, AutoTuner):
-        return _can_learn(learner.config.learner, task_type)
-    if isinstance(learner, Bagging):
-        return _can_learn(learner._parts[""], task_type)
-    if isinstance(learner, SklearnLearner):
-        return not (is_regressor if task_type == "classif" else is_classifier)(learner.config.estimator)
     # A preset's graph cannot be built while a parameter awaits tuning or a value, but its id tells.
     if (named := getattr(learner, "default_id", "").partition(".")[0]) in ("classif", "regr"):
         return bool(named == task_type)
+    if isinstance(learner, AutoTuner):
+        return _can_learn(learner.config.learner, task_type)
+    if isinstance(learner, Bagging):
+        return _can_learn(learner.config.learner, task_type)
+    if isinstance(learner, SklearnLearner):
+        return not (is_regressor if task_type == "classif" else is_classifier)(learner.config.estimator)
     model: Any = model_op(learner.graph)
     return model.task_types is None or task_type in model.task_types
 
