@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-vision lint docs bench
 
 demo: .venv/installed
 	$(BIN)/python examples/iris.py
 
 test: lint
 	$(BIN)/pytest
+
+# The vision tests, and those that depend most on torch's internals, on the newest torch.
+test-vision: .venv-vision/installed
+	.venv-vision/bin/pytest tests/vision/test_*.py tests/lazy tests/steps/test_internals.py tests/steps/test_fast.py \
+		tests/steps/test_stack.py tests/layers/test_every_op.py tests/training/test_checkpoints.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -34,8 +39,15 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/resampling.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/images.py
+	$(BIN)/python benchmarks/streaming.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv-vision/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vision
+	.venv-vision/bin/pip install --quiet --editable ".[dev-vision]"
 	touch $@

@@ -22,6 +22,8 @@ nav:
       - custom_ops.md
   - Training:
       - data.md
+      - lazy_tensors.md
+      - vision.md
       - training.md
       - evaluation.md
       - importance.md

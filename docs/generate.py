@@ -72,7 +72,12 @@ def reference():
         title: [entry(key, kind) for key, kind in ops.items() if kind.__module__ == family.__name__]
         for title, family in FAMILIES.items()
     }
-    sections |= {title: [entry(*item) for item in builtins(registry).items()] for title, registry in SECTIONS.items()}
+    for title, registry in SECTIONS.items():
+        short = {key: kind for key, kind in builtins(registry).items() if hasattr(kind, "short_for")}
+        sections[title] = [entry(key, kind) for key, kind in builtins(registry).items() if key not in short]
+        if short:
+            rows = [[f"`{key}`", kind.__doc__] for key, kind in short.items()]
+            sections[title] += ["### Short keys", table(["Key", "Meaning"], rows)]
     for title, registry in LISTS.items():
         rows = [[f"`{key}`", " ".join(made.__doc__.split())] for key, made in builtins(registry).items()]
         sections[title] = [table(["Key", "Meaning"], rows)]

@@ -9,6 +9,7 @@ from docs.generate import KEY_TYPES, examples_in, key_types, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_EXAMPLES = [page for page in PAGES if examples_in(page) and page.name != "vision.md"]  # tests/vision runs that one
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,7 @@ def _scratch(tmp_path, monkeypatch):
         tp.mlr_pipeops.remove(key)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_and_their_assertions_hold(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(examples_in(page)), encoding="utf-8")

@@ -22,8 +22,8 @@ def tensors_of(output):
 
 
 def layer_keys():
-    """The built-in layer ops, without those that other tests register."""
-    return {key.removeprefix("nn_") for key in tp.mlr_pipeops._builtins if key.startswith("nn_")}
+    """The built-in layer ops, without those that other tests register, and the one of tests/vision."""
+    return {key.removeprefix("nn_") for key in tp.mlr_pipeops._builtins if key.startswith("nn_")} - {"backbone"}
 
 
 def example_inputs(shapes, batch=3, other=9):

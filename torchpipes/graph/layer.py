@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchpipes.data.task import Task
-from torchpipes.errors import GraphError, ShapeError
+from torchpipes.errors import GraphError, LoadError, ShapeError
 from torchpipes.graph.pipeop import name_the_op
 from torchpipes.params import ParamVals
 from torchpipes.params.schema import format_values
@@ -67,7 +67,8 @@ class Layer:
         try:
             return self._make(self.shapes_in)
         except Exception as error:
-            if self._builds_with_known_sizes():  # torch hides the error that an unknown size raises
+            # torch hides the error that an unknown size raises.
+            if not isinstance(error, LoadError) and self._builds_with_known_sizes():
                 raise self.refusal("The module needs a size that is unknown here.") from error
             name_the_op(error, self.id)
             raise

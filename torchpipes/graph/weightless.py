@@ -9,6 +9,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ NUMBERS = FLOATS | INDICES | {torch.uint8, torch.int8, torch.int16}
 _GUESSES = (torch.float32, torch.int64, torch.bool)
 _MAX_GUESSES = 27
 _STAND_INS = (48, 240, 1920, 30720)
+_is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
 class Probe(NamedTuple):
@@ -42,8 +44,17 @@ class Probe(NamedTuple):
 @contextmanager
 def rehearsal() -> Iterator[None]:
     """Passes that only look leave the random state alone, and leave warnings to the real ones."""
-    with seeded(0), warnings.catch_warnings(action="ignore"):
-        yield
+    token = _is_rehearsal.set(True)
+    try:
+        with seeded(0), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        _is_rehearsal.reset(token)
+
+
+def only_looks() -> bool:
+    """Whether a module that is built now needs no published weights: it is only looked at, or gets stored ones."""
+    return _is_rehearsal.get() or torch.get_default_device() == META
 
 
 def dtype_guesses(dtypes: Iterable[torch.dtype | None]) -> Iterator[tuple[torch.dtype, ...]]:

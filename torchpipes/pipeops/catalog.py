@@ -4,6 +4,7 @@ from torchpipes.pipeops import block, control, ingress, model
 from torchpipes.pipeops.layers import (
     activations,
     attention,
+    backbone,
     dense,
     einsum,
     ensemble,
@@ -37,6 +38,7 @@ FAMILIES = {
     "Activations": activations,
     "Normalization": normalization,
     "Convolution and pooling": windows,
+    "Pretrained image models": backbone,
     "Recurrent layers": recurrent,
     "Attention": attention,
     "Sequences of different lengths": padding,
