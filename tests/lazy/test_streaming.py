@@ -10,6 +10,7 @@ from PIL import Image
 import torchpipes as tp
 from tests.lazy.support import Counting, assert_same_weights, learner_of, task_of, values_of
 from torchpipes import nn, po, t_clbk
+from torchpipes.evaluation.identity import digests
 from torchpipes.training import job
 
 VALUES = values_of()
@@ -120,6 +121,27 @@ def test_tables_and_several_lazy_columns_stay_aligned_in_a_stream():
         task, range(3, 24)
     )
     assert sorted(torch.cat(seen).tolist()) == [[n, -n, 2 * n] for n in range(3, 24)]
+
+
+@pytest.mark.parametrize("key", ["mlp", "tab_resnet", "ft_transformer", "tabm", "realmlp"])
+def test_a_preset_takes_one_lazy_column_of_numbers(key, tmp_path):
+    learner, task = tp.lrn(f"classif.{key}", epochs=1, seed=1, tensor_dataset=False), task_of(VALUES)
+    tp.save(learner.train(task), tmp_path / "model.zip")
+    found = tp.load(tmp_path / "model.zip").predict(task).prob
+    assert found.equals(learner.predict(task).prob)
+    assert len(found.drop_duplicates()) == 24
+
+
+def test_a_preset_refuses_other_lazy_columns():
+    with pytest.raises(tp.ShapeError, match=r"needs the shape \(None, features\), got \(None, 1, 8, 8\)"):
+        tp.lrn("classif.mlp").train(tp.tsk("lazy_digits"))
+    with pytest.raises(tp.DataError, match="'x' or numbers such as 'n', not both"):
+        tp.lrn("classif.mlp").train(task_of(VALUES, n=range(24)))
+
+
+def test_a_tuning_storage_tells_lazy_data_apart():
+    first, again, other = (digests(task=task_of(values)) for values in (VALUES, VALUES.copy(), -VALUES))
+    assert first == again != other
 
 
 def test_a_trained_learner_holds_no_source():

@@ -12,6 +12,7 @@ from docs.generate import examples_in
 from tests.lazy.support import assert_same_weights, task_of
 from torchpipes import lrn, nn, t_clbk
 from torchpipes.learners.presets.vision import MODEL_BY_KEY
+from torchpipes.pipeops.layers.backbone import facts_of
 
 TIMM = "timm/resnet18.a1_in1k"
 IMAGES = torch.rand(12, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -86,6 +87,15 @@ def test_torchvision_weights_come_from_its_cache(name, last, tmp_path, monkeypat
 def test_shapes_need_no_published_weights(name, size, width, no_downloads):
     no_downloads()
     assert nn("backbone", model=name).shapes_out([(None, 3, size, size)]) == {"output": (None, width)}
+
+
+@pytest.mark.parametrize("values", [{}, {"model": "squeezenet1_1", "pretrained": False, "size": 40}])
+def test_loading_needs_no_published_weights(values, tmp_path, no_downloads):
+    learner = lrn("classif.resnet18", **QUICK | values).train(TASK)
+    no_downloads()
+    facts_of.cache_clear()
+    tp.save(learner, tmp_path / "model.zip")
+    assert tp.load(tmp_path / "model.zip").predict(TASK).prob.equals(learner.predict(TASK).prob)
 
 
 def test_every_short_key_names_a_model():

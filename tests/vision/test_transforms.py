@@ -8,6 +8,7 @@ from torchvision.transforms import v2
 import torchpipes as tp
 from tests.lazy.support import learner_of, task_of
 from tests.lazy.transforms import CASES, after
+from tests.saving.support import assert_same_images
 from torchpipes import po
 from torchpipes.pipeops.transforms.batched import affine
 from torchpipes.training.randomness import seeded
@@ -25,6 +26,11 @@ def test_a_step_equals_torchvision_on_each_row(case, as_column):
     assert all(size in (None, found) for size, found in zip(case.shape or (), expected.shape[1:], strict=False))
     [task] = pickle.loads(pickle.dumps(op.train(task_of(PIXELS))))
     assert tp.materialize(task.data().x, rbind=True).shape == expected.shape
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.key)
+def test_a_step_does_the_same_after_loading(case, tmp_path):
+    assert_same_images(po(case.key, **case.values), tmp_path)
 
 
 def test_the_batched_affine_map_equals_torchvision():

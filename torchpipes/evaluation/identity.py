@@ -11,9 +11,13 @@ import numpy as np
 import pandas as pd
 import torch
 
+from torchpipes.data.column import Column
 from torchpipes.data.task import Task
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
+from torchpipes.training.randomness import seeded
+
+_SAMPLED_ROWS = 32
 
 
 def digests(**parts: Any) -> dict[str, str]:
@@ -33,10 +37,19 @@ def _words(value: Any) -> Iterator[str]:
             yield from _words(part)
 
 
+def _values(column: Column) -> list[Any]:
+    """Of lazy tensors, some rows stand for all."""
+    if column.loader is None:
+        return [column.read()]
+    ids = column.read()
+    with seeded(0):
+        return [ids, list(column.loader.read(ids[:: len(ids) // _SAMPLED_ROWS + 1], lambda _: "A row"))]
+
+
 def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, Task):
         hashed = pd.util.hash_pandas_object(value.truth(), index=False).to_numpy()
-        features = {name: (column.kind, column.levels, column.read()) for name, column in value.columns.items()}
+        features = {name: (column.kind, column.levels, *_values(column)) for name, column in value.columns.items()}
         return [repr(value), hashed, value.weights, value.groups, features]
     if isinstance(value, Graph):
         return [value.edges, value.pipeops]

@@ -32,6 +32,11 @@ class PipeOpTorchIngress(PipeOp):
     input_types = (Task, Task)
     output_types = (ModelDescriptor, Task)
 
+    @property
+    def took_lazy(self) -> bool:
+        """Whether the trained op took a lazy column in their place."""
+        return isinstance(self.state.get("lazy_feature"), str)
+
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
         taken = {name: column for name, column in inputs[0].columns.items() if column.kind in self.kinds}
         self.state = {name: self._learn(column) for name, column in taken.items()}
@@ -55,6 +60,34 @@ class IngressNum(PipeOpTorchIngress):
 
     default_id = "torch_ingress_num"
     kinds, dtype = NUMBERS, torch.float32
+
+    class Config(params.Params):
+        lazy: bool = Field(False, description="One lazy tensor column of that shape may stand in their place.")
+
+    def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
+        kinds = inputs[0].feature_types
+        if not (self.config.lazy and "lazy_tensor" in kinds.values()):
+            return super()._train(inputs)
+        self.state, descriptor = _lazy_start(self.id, inputs[0], floats=True)
+        name, shape = self.state["lazy_feature"], self.state["shape"]
+        if others := [other for other, kind in kinds.items() if kind in NUMBERS]:
+            raise DataError(
+                f"This takes the lazy tensor {name!r} or numbers such as {listing(others, 3)}, not both. Select "
+                'one kind, or build a graph with po("torch_ingress_ltnsr") beside po("torch_ingress_num").'
+            )
+        if len(shape) != 1 or shape[0] is None:
+            raise ShapeError(
+                f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. "
+                'po("trafo_reshape") flattens it; or build a graph with po("torch_ingress_ltnsr").'
+            )
+        return [descriptor]
+
+    def _predict(self, inputs: list[Task]) -> list[Task]:
+        return (
+            [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
+            if self.took_lazy
+            else super()._predict(inputs)
+        )
 
 
 @mlr_pipeops.builtin

@@ -59,7 +59,7 @@ def first_line(error: Exception) -> str:
 
 def _example(learner: Learner, id: str) -> torch.Tensor:
     ingress = learner.graph_model.pipeops[id]
-    if isinstance(ingress, PipeOpTorchIngress):
+    if isinstance(ingress, PipeOpTorchIngress) and not ingress.took_lazy:
         return torch.zeros(_EXAMPLE_ROWS, len(ingress.state), dtype=ingress.dtype)
     if None in (shape := ingress.state["shape"]):
         raise ExportError(

@@ -48,7 +48,7 @@ class _FTTransformer(Preset):
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         token = {"d_token": param_vals.d_token, "initialization": param_vals.init_token}
-        numbers = po("torch_ingress_num") >> nn("tokenizer_num", **token)
+        numbers = po("torch_ingress_num", lazy=True) >> nn("tokenizer_num", **token)
         categories = po("torch_ingress_categ") >> nn("tokenizer_categ", **token)
         tokens = [numbers, categories] >> nn("merge_cat", dim=1) >> nn("ft_cls")
         shared = {name: value for name, value in self.param_set.values.items() if name in _OF_A_BLOCK}

@@ -40,7 +40,7 @@ class _Mlp(Preset):
             widths = widths[:1] * param_vals.n_layers
         activation = activation_op(param_vals.activation, **param_vals.activation_args)
         hidden = [nn("linear", out_features=width) >> activation >> nn("dropout", p=param_vals.p) for width in widths]
-        return chain_graphs([ppl("robustify"), po("torch_ingress_num"), *hidden, nn("head")])
+        return chain_graphs([ppl("robustify"), po("torch_ingress_num", lazy=True), *hidden, nn("head")])
 
 
 @mlr_learners.builtin

@@ -81,7 +81,7 @@ class _ModuleLearner(Preset):
         return nn("module", self.config.module_generator, self.config.param_set, task_output_shape, n_inputs)
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
-        tokens = self.config.ingress_tokens or {"input": ppl("robustify") >> po("torch_ingress_num")}
+        tokens = self.config.ingress_tokens or {"input": ppl("robustify") >> po("torch_ingress_num", lazy=True)}
         names = self._in_forward_order(list(tokens))
         return [tokens[name] for name in names] >> self._op(tuple(names)).clone(param_vals=param_vals)
 

@@ -11,7 +11,7 @@ from torchpipes.graph.pipeop import PipeOp
 from torchpipes.registry.lookups import nn, po
 
 Activation = str | Callable[..., torch.nn.Module]
-NUMBERS = selector_type(["numeric", "integer"])
+NUMBERS = selector_type(["numeric", "integer", "lazy_tensor"])
 EARLY_STOPPING = {"epochs": 200, "patience": 16}
 
 
@@ -31,4 +31,4 @@ def numbers_and_categories(scaler: str, max_levels: int = 64) -> Graph:
 
 def ingress_of(id: str, selector: Any, *steps: GraphLike) -> Graph:
     """An input of the network for the features that `selector` chooses, as numbers after some steps."""
-    return chain_graphs([po("select", selector=selector), *steps, po("torch_ingress_num", id=id)])
+    return chain_graphs([po("select", selector=selector), *steps, po("torch_ingress_num", id=id, lazy=True)])

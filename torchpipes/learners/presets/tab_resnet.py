@@ -45,7 +45,7 @@ class _TabResNet(Preset):
         widen = nn("batch_norm1d") >> nn("linear", out_features=d_hidden) >> nn("relu")
         narrow = nn("dropout", p=param_vals.dropout1) >> nn("linear", out_features=width)
         block = [po("nop"), widen >> narrow >> nn("dropout", p=param_vals.dropout2)] >> nn("merge_sum")
-        inputs = numbers_and_categories("scalequantile") >> po("encode") >> po("torch_ingress_num")
+        inputs = numbers_and_categories("scalequantile") >> po("encode") >> po("torch_ingress_num", lazy=True)
         blocks = nn("block", block, n_blocks=param_vals.n_blocks)
         return chain_graphs([inputs, nn("linear", id="stem", out_features=width), blocks, nn("head")])
 

@@ -26,6 +26,7 @@ from torchpipes.pipeops.layers.base import (
 )
 from torchpipes.pipeops.layers.padding import FilledLayer, MaskedLayer, MaskedMean
 from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
+from torchpipes.training.steps.convolutions import ANY_LAYOUT
 from torchpipes.training.steps.rules import record_cat, record_sum
 from torchpipes.training.steps.tape import rule
 
@@ -69,6 +70,7 @@ class Join(torch.nn.Module):
         return f"dim={self.dim}, new_axis={self.new_axis}"
 
 
+ANY_LAYOUT.update((Sum, Product, Join))
 rule(Sum)(record_sum)
 rule(Join, applies=lambda layer: not layer.new_axis)(record_cat)
 

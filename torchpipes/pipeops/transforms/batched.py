@@ -63,8 +63,11 @@ def affine(images: Tensor, angles: Tensor, shifts: Tensor, scales: Tensor, inter
     height, width = images.shape[-2:]
     cos, sin = angles.deg2rad().cos() / scales, angles.deg2rad().sin() / scales
     # From a pixel of the result back to its place in the image, where the edges are at -1 and 1.
-    back = torch.stack([cos, -sin, sin, cos], dim=1).view(-1, 2, 2) / torch.tensor([width / 2, height / 2])
-    pixels = torch.cartesian_prod(*(torch.arange(size) - (size - 1) / 2 for size in (height, width))).flip(1)
-    grid = (pixels - shifts.unsqueeze(1)).bmm(back).view(-1, height, width, 2)
+    by_x, by_y = torch.stack([cos, -sin, sin, cos], dim=1).view(-1, 2, 2, 1).unbind(1)
+    halves = torch.tensor([[width / 2], [height / 2]])
+    x, y = (
+        torch.arange(size) - (size - 1) / 2 - shifts[:, axis, None, None] for axis, size in enumerate((width, height))
+    )
+    grid = ((by_x * x / halves).unsqueeze(2) + (by_y * y / halves).unsqueeze(3)).permute(0, 2, 3, 1)
     planes = images.float().reshape(len(images), -1, height, width)
     return F.grid_sample(planes - fill, grid, interpolation, align_corners=False).add_(fill).view(images.shape)

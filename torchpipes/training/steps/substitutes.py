@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchpipes.training.hardware import prefers_onednn
-from torchpipes.training.internals import onednn_linear
+from torchpipes.training.internals import is_watched, onednn_linear
+from torchpipes.training.steps.convolutions import image_methods
 from torchpipes.training.steps.masks import Masks, can_draw
 
 _MANY_ROWS, _MANY_CHANNELS = 2**20, 8
@@ -31,13 +32,17 @@ class Substitutes:
                 self._methods[layer] = partial(_linear, layer)
             elif type(layer) is nn.MaxPool2d and not layer.return_indices:
                 self._methods[layer] = partial(_max_pool, layer)
+        self._for_images = image_methods(network)
+        self._around_images = list(network.modules()) if self._for_images else []
 
     def __enter__(self) -> None:
-        for layer, method in self._methods.items():
+        is_unseen = self._for_images and not any(map(is_watched, self._around_images))  # a hook can come at any step
+        self._in_use = self._methods | self._for_images if is_unseen else self._methods
+        for layer, method in self._in_use.items():
             vars(layer)["forward"] = method
 
     def __exit__(self, *error: object) -> None:
-        for layer in self._methods:
+        for layer in self._in_use:
             vars(layer).pop("forward", None)
 
 
