@@ -31,7 +31,9 @@ class TrainingError(Error, RuntimeError):
 
 
 class SaveError(Error, TypeError):
-    """Something cannot be stored in a file that holds no code."""
+    """Something cannot be stored in a file that holds no code. `culprit` is that value, to register it by."""
+
+    culprit: object = None
 
 
 class LoadError(Error, ValueError):

@@ -62,7 +62,8 @@ class Encoder:
         try:
             return None if self._describe is None else self._describe(value)
         except SaveError as error:
-            raise SaveError(f"{error}\n  It is at {path or '/'}.") from error.__cause__
+            error.args, error.culprit = (f"{error}\n  It is at {path or '/'}.",), value
+            raise
 
     def _fields(self, fields: Mapping[str, Any], path: str, depth: int) -> dict[str, Any]:
         return {name: self.encode(value, f"{path}/{name}", depth + 1) for name, value in fields.items()}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torchpipes.errors import GraphError
 
 VARARG = "..."  # the name of an input that takes any number of edges
+MAX_CHANNELS = 100_000
 
 
 class Inactive(Enum):
@@ -35,6 +36,8 @@ def type_name(kind: type) -> str:
 
 def channel_names(stem: str, count: int) -> tuple[str, ...]:
     """`input` for one channel, `input1`, `input2`, ... for several, and the vararg for 0."""
+    if count > MAX_CHANNELS:
+        raise GraphError(f"An op has at most {MAX_CHANNELS:,} channels on a side, got {count:,}.")
     return {0: (VARARG,), 1: (stem,)}.get(count) or tuple(f"{stem}{n}" for n in range(1, count + 1))
 
 

@@ -8,11 +8,10 @@ import pydantic
 
 from torchpipes import params
 from torchpipes.errors import GraphError
-from torchpipes.graph.channel import NO_OP, channel_names
+from torchpipes.graph.channel import MAX_CHANNELS, NO_OP, channel_names
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.registry.lookups import mlr_pipeops
 
-MAX_CHANNELS = 100_000
 Count = Annotated[int, pydantic.Field(ge=1, le=MAX_CHANNELS)]
 CountOrAny = Annotated[int, pydantic.Field(ge=0, le=MAX_CHANNELS, description="0 takes any number of inputs.")]
 

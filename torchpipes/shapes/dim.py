@@ -176,7 +176,7 @@ def parse_size(text: str) -> Size:
                 return value
             case ast.UnaryOp(ast.USub(), operand):
                 return -read(operand)
-            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if isinstance(left, ast.Name):
+            case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if isinstance(left, ast.Name) and power <= 64:
                 return read(left) ** power
             case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
                 return _OPERATORS[type(operation)](read(left), read(right))

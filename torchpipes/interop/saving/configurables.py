@@ -85,7 +85,8 @@ class Family:
             return {**found, "config": config}
         raise SaveError(
             f"A file holds no code, so the class {kind.__name__} of {one.id!r} needs a key. Call "
-            f"tp.{self._name}.add({likely or one.id!r}, {kind.__name__}) before saving, and again before loading."
+            f"tp.{self._name}.add({likely or one.id!r}, {kind.__name__}) before saving, and again before loading. "
+            "If it was defined anew since, register type(error.culprit)."
         )
 
     def _key_of_a_like_one(self, one: Configurable) -> str | None:

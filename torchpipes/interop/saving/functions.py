@@ -79,10 +79,10 @@ def describe_function(function: Any) -> Fields:
     """The key, or a refusal that says how to get one."""
     if (key := key_of(function)) is None:
         name = short_repr(function)
-        fix = f'"{name}", {name}' if name.isidentifier() else '"my_function", my_function'
+        fix = f'"{name}", {name}' if name.isidentifier() else '"a_key", function'
         raise SaveError(
             f"A file holds no code, so {name} needs a key. Call tp.mlr_functions.add({fix}) before saving, "
-            "and again before loading."
+            "and again before loading. This error's `culprit` is the very object, also if it was defined anew since."
         )
     return {"key": key}
 

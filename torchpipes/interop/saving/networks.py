@@ -43,7 +43,8 @@ class _Weights:
 
 def _describe_trained(trained: Trained) -> Fields:
     model = record_fields(model_op(trained.graph).state)
-    is_one_module = not isinstance(model.pop("network"), Network)
+    network = model.pop("network")
+    is_one_module = not (isinstance(network, Network) and network._modules.keys() <= trained.graph.pipeops.keys())
     return {**record_fields(trained), "model": model, "one_module": is_one_module, "weights": _Weights(trained)}
 
 

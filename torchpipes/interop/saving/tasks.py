@@ -65,7 +65,7 @@ def _restore_task(
     if not issubclass(kind, Task):
         raise LoadError(f"it takes {kind.__name__} for a kind of task")
     task: Task = object.__new__(kind)
-    vars(task).update(attributes or {})
+    vars(task).update({name: one for name, one in (attributes or {}).items() if not callable(getattr(kind, name, 0))})
     task.id, task._target_names, task._weights_name, task._table_names = id, targets, weights, table
     task._columns = features
     if isinstance(task, TaskClassif):
