@@ -29,6 +29,7 @@ nav:
       - importance.md
   - Shipping:
       - export.md
+      - saving.md
       - sklearn.md
   - Look-up:
       - reference.md

@@ -26,6 +26,7 @@ class Encoder:
     def __init__(self, describe: Describe | None = None) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._describe = describe
+        self._memories: set[int] = set()
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
         """JSON for a value. Errors name it by `path`."""
@@ -69,8 +70,10 @@ class Encoder:
         return {name: self.encode(value, f"{path}/{name}", depth + 1) for name, value in fields.items()}
 
     def _set_aside(self, tensor: torch.Tensor) -> str:
-        key = str(len(self.tensors))
-        self.tensors[key] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        key, tensor = str(len(self.tensors)), tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        self.tensors[key] = tensor.clone() if memory in self._memories else tensor  # safetensors refuses shared memory
+        self._memories.add(memory)
         return key
 
 

@@ -29,6 +29,7 @@ from torchpipes.training.fitted import FittedNetwork, evaluating
 from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.randomness import seeded
 
+_MAX_SIZE = 2**24
 _PROBE_ROWS, _PROBE_SIZE = 8, 48
 _PROBE_SCALES = (1.0, 100.0)
 
@@ -83,10 +84,18 @@ def _recipe(trained: Trained) -> Recipe:
         if op is last or all(item is NO_OP for item in items):
             return items[:1] * len(op.output)
         current.get().spend("ops", ops_in_copies(op))
+        _require_modest_sizes(items)
         return (op if isinstance(op, PipeOpTorch) else op.clone()).train(items)
 
     [descriptor] = trained.graph.flow(NO_OP, visit)
     return Recipe({descriptor.source.name: descriptor.source})
+
+
+def _require_modest_sizes(items: list[Any]) -> None:
+    """A shape rule may keep something for each entry of an axis."""
+    for shape in (item.pointer_shape for item in items if item is not NO_OP):
+        if any(is_known(size) and size > _MAX_SIZE for size in shape):
+            raise LoadError(f"it has a tensor of the shape {shape}, but an axis may have {_MAX_SIZE:,} entries")
 
 
 def _start(id: str, shape: Shape, task: Task) -> ModelDescriptor:
