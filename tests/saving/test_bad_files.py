@@ -72,7 +72,9 @@ def test_other_files_are_refused_by_what_they_are(tmp_path):
         ('"codebook"', '"hologram"', "'hologram', which this version of torchpipes does not know"),
         ('"out_features": 7', '"out_features": 8', "weights do not fit"),
         ('"head.bias"', '"tail.bias"', "weights do not fit"),
-        ('"out_features": 7', '"out_features": 1000000000', "more bytes than its weights account for"),
+        ('"out_features": 7', '"out_features": 16000000', "more bytes than its weights account for"),
+        ('"sizes": [null, 4]', '"sizes": [null, 400000000]', "an axis may have 16,777,216 entries"),
+        ('"n_inputs": null', '"n_inputs": 400000000', "at most 100,000 channels"),
         ('"n_blocks": 3', '"n_blocks": 1000000', "more ops than its weights account for"),
         ('"num_layers": 1', '"num_layers": 100000000', "more tensors than its weights account for"),
         ('"outnum": 1', '"outnum": 40000', "more ops than its weights account for"),
@@ -117,6 +119,12 @@ def test_a_tree_that_points_outside_itself_does_not_load(is_boosted, field, valu
         getattr(learner.estimator.tree_, field.replace("left", "children_left"))[0] = value
     with pytest.raises(tp.SaveError, match="would not load: a tree in it points outside"):
         tp.save(learner, tmp_path / "model.zip")
+
+
+def test_the_manual_has_every_tag():
+    manual = (Path(__file__).parents[2] / "docs/saving.md").read_text(encoding="utf-8")
+    first_column = "".join(line.split("|")[1] for line in manual.splitlines() if line.startswith("|"))
+    assert [form.tag for form in FORMS if f"`{form.tag}`" not in first_column] == []
 
 
 def places(data):

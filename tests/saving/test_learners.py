@@ -81,6 +81,7 @@ LEARNERS = {
     "weighted loss": lambda: mlp(
         loss=t_loss("cross_entropy", class_weight={2: 5}), optimizer=t_opt("sgd", lr=0.1), callbacks="history"
     ),
+    "lazy module": lambda: lrn("classif.module", torch.nn.Sequential(torch.nn.LazyLinear(3)), **QUICK),
     "bag": lambda: tp.bagging(mlp(), folds=2),
     "tuned": tuned,
     "forest": lambda: tp.as_learner(RandomForestClassifier(2), max_depth=3, seed=1),
@@ -175,6 +176,7 @@ def test_a_file_is_right_after_the_defaults_have_changed(tmp_path):
         '{"map": {}}, "defaults": {"map": {"negative_slope": 0.5}}',
     )
     replace_in(path, '"n_layers": null, "p": 0.1', '"n_layers": 3, "p": 0.1, "gone": 1')
+    replace_in(path, '"device": "auto"', '"device": "cuda:0"')  # and as if that had been its device
     loaded = tp.load(path)
     assert_same_predictions(learner, loaded)
     assert loaded.param_set["n_layers"] == 3
@@ -212,6 +214,7 @@ LABELS = {
     "intervals": pd.cut([0.5, 1.5, 2.5], [0, 1, 2, np.inf]),
     "int8": np.array([3, -1, 7], np.int8),
     "nullable": pd.array([1, 2, 2**60 + 1], "Int64"),
+    "arrow": pd.Series(["a", "b", "c"]).convert_dtypes(dtype_backend="pyarrow"),
     "booleans": [True, False, True],
     "odd text": ["a/b", '"; import os', "\N{SNOWMAN}\n."],
     "moments": pd.Categorical(DAYS.tolist()),
@@ -255,6 +258,12 @@ def test_a_file_holds_no_rows(tmp_path):
         loaded.oof_prediction  # noqa: B018
     with pytest.raises(tp.ParamError, match="validate has no rows"):
         loaded.members[0].train(TASKS["classif"])
+
+
+def test_saving_a_loaded_learner_gives_the_same_bytes(tmp_path):
+    tp.save(reloaded(mlp(neurons=range(2, 4)).train(TASKS["classif"]), tmp_path), tmp_path / "again.zip")
+    tp.save(tp.load(tmp_path / "again.zip"), tmp_path / "model.zip")
+    assert (tmp_path / "again.zip").read_bytes() == (tmp_path / "model.zip").read_bytes()
 
 
 def test_saving_and_loading_leave_the_random_state_and_the_model_alone(tmp_path):

@@ -96,6 +96,14 @@ def test_a_function_needs_its_key_at_saving_and_at_loading(function, tmp_path):
         tp.load(tmp_path / "model.zip")
 
 
+def test_a_refusal_hands_over_a_lambda_to_register(tmp_path):
+    learner = learner_with(nn("fn", lambda x: -x))
+    with pytest.raises(tp.SaveError, match="<lambda> needs a key") as refusal:
+        tp.save(learner, tmp_path / "model.zip")
+    tp.mlr_functions.add("negate", refusal.value.culprit)
+    assert_survives(learner, tmp_path)
+
+
 def test_a_registered_object_brings_its_functions_along(tmp_path):
     tp.mlr_pipeops.add("nn_cube", nn("fn", lambda x, power=3: x**power))
     tp.mlr3torch_callbacks.add("stop", tp.torch_callback("stop", on_epoch_end=stop))

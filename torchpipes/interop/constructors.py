@@ -61,4 +61,5 @@ def _is_default(value: Any, argument: inspect.Parameter) -> bool:
 
 
 def _outline(layer: torch.nn.Module) -> tuple[Any, ...]:
-    return repr(layer), [(name, tensor.shape, tensor.dtype) for name, tensor in layer.state_dict().items()]
+    sized = {name: one for name, one in layer.state_dict().items() if not torch.nn.parameter.is_lazy(one)}
+    return repr(layer), [(name, tensor.shape, tensor.dtype) for name, tensor in sized.items()]

@@ -14,13 +14,15 @@ from torchpipes.interop.saving.functions import entries
 from torchpipes.registry.lookups import mlr_functions
 
 _TREE, _BOOSTED_TREE = "sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"
-# Beside those that skops trusts. They hold numbers alone, and the trees' are checked below.
+# Beside those that skops trusts. They only hold numbers or compute, and the trees are checked below.
 _TRUSTED = (
     *(_TREE, _BOOSTED_TREE, "numpy.dtype", "sklearn.compose._column_transformer.make_column_selector"),
     *("sklearn.calibration._CalibratedClassifier", "sklearn.calibration._SigmoidCalibration"),
     *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("f_classif", "f_regression", "chi2")),
     *(f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")),
     *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold")),
+    *("sklearn.metrics._scorer._PassthroughScorer", "sklearn.utils.validation.check_array", "functools.partial"),
+    *("scipy.interpolate._bsplines.BSpline", "scipy._lib.array_api_compat.numpy._aliases.asarray"),
 )
 # Where neighbours, support vector machines, kernel methods and Gaussian processes keep rows.
 _ROWS = frozenset({"_fit_X", "support_vectors_", "X_fit_", "X_train_", "X_"})
@@ -58,7 +60,7 @@ def _describe(estimator: Any) -> Fields:
     try:
         data = skops.dumps(estimator)
     except Exception as error:
-        raise SaveError(f"skops cannot store this {name}: {error} Use another, or pickle the learner.") from error
+        raise SaveError(f"skops cannot store this {name} ({error}). Use another, or pickle the learner.") from error
     if unknown := _unusual_types(data)[1]:
         raise SaveError(
             f"This {name} holds {listing(unknown)}, which a file may not name unasked. Register each with "

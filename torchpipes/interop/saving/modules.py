@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.weightless import rehearsal
@@ -37,7 +38,8 @@ def _describe(module: torch.nn.Module) -> Fields:
     if kind is torch.nn.Sequential:
         return {"kind": kind, "children": dict(module._modules)}
     arguments = constructor_arguments(module) if is_torch_class(kind) else _own_arguments(module)
-    if arguments is None or module._forward_hooks or module._forward_pre_hooks:
+    n_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    if arguments is None or n_hooks > isinstance(module, LazyModuleMixin):  # a lazy module has one of its own
         raise SaveError(
             f"This {kind.__name__} is a finished module, and does not tell how to make it again. Pass its class, or "
             "a function that makes it, and register that with tp.mlr_functions.add."

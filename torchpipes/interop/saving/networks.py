@@ -45,7 +45,7 @@ class _Weights:
 def _describe_trained(trained: Trained) -> Fields:
     model = record_fields(model_op(trained.graph).state)
     network = model.pop("network")
-    is_one_module = not (isinstance(network, Network) and network._modules.keys() <= trained.graph.pipeops.keys())
+    is_one_module = not isinstance(network, Network) or network._modules.keys().isdisjoint(trained.graph.pipeops)
     return {**record_fields(trained), "model": model, "one_module": is_one_module, "weights": _Weights(trained)}
 
 

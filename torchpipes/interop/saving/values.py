@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import zoneinfo
+from collections.abc import KeysView, ValuesView
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -45,6 +46,8 @@ def _restore_moment(text: str, zone: datetime.tzinfo | None) -> pd.Timestamp:
 def _describe_dtype(dtype: Any) -> Fields:
     if isinstance(dtype, pd.CategoricalDtype):
         return {"name": "category", "categories": dtype.categories, "ordered": dtype.ordered}
+    if isinstance(dtype, pd.ArrowDtype) and dtype.name == "string[pyarrow]":  # which pandas reads as its own
+        return {"name": "utf8[pyarrow]"}
     return {"name": str(dtype)}
 
 
@@ -95,6 +98,7 @@ FORMS = [
     Form("device", torch.device, _text, lambda text: torch.device(text)),
     Form("path", PurePath, _text, lambda text: Path(text)),
     Form("frozenset", frozenset, lambda items: {"items": sorted(items, key=repr)}, lambda items: frozenset(items)),
+    Form("view", (range, KeysView, ValuesView), lambda view: {"items": list(view)}, lambda items: items),
     Form("slice", slice, attributes("start", "stop", "step"), lambda start, stop, step: slice(start, stop, step)),
     Form("ellipsis", type(...), attributes(), lambda: ...),
     Form("bytes", bytes, lambda data: {"hex": data.hex()}, lambda hex: bytes.fromhex(hex)),
