@@ -169,6 +169,7 @@ class Learner(params.Configurable):
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
         if isinstance(settings.validate, Task):  # the trained graph holds no rows
             model.param_set["validate"] = settings.validate.schema()
+        assert isinstance(job.recipe, Recipe)
         return replace(job, checkpoint=checkpoint), Trained(graph, schema, outlines_of(job.recipe))
 
     def predict(self, task: Task, row_ids: RowIds | None = None) -> Prediction:
