@@ -77,6 +77,48 @@ def test_codes_train_alike_plainly_fast_and_stacked():
     assert_stack_equals_single_fits([learner.clone(seed=seed).prepare(task)[0] for seed in (1, 2)])
 
 
+@pytest.mark.parametrize(
+    "values", [{}, {"is_first_layer": True, "query_idx": -1}, {"query_idx": (0, 2, 0), "attention_bias": False}]
+)
+def test_the_rule_for_a_transformer_block(values):
+    torch.manual_seed(0)
+    block = nn("ft_transformer_block", attention_n_heads=2, ffn_d_hidden=3, **values)
+    assert_replays_autograd(
+        (nn("ft_cls") >> block).to_module([(None, 4, 6)]).eval(), torch.randn(5, 4, 6).requires_grad_()
+    )
+
+
+def test_a_blocks_dropout_has_the_gradient_of_what_it_computed():
+    torch.manual_seed(0)
+    block = nn("ft_transformer_block", attention_n_heads=2, ffn_d_hidden=3, residual_dropout=0.2, attention_dropout=0.5)
+    network, masks = block.to_module([(None, 4, 6)]).requires_grad_(False), Masks()
+    x, direction = torch.randn(5, 4, 6), torch.randn(5, 4, 6)
+    program = Program(Division(network), [x.clone().requires_grad_()], masks)
+    factors = program.output_grad.normal_()
+
+    def total(given):
+        masks.restart([1])
+        return (program.run_forward([given]) * factors).sum().item()
+
+    slope = (total(x + 1e-3 * direction) - total(x - 1e-3 * direction)) / 2e-3
+    assert total(x) != pytest.approx((network.eval()(x) * factors).sum().item(), rel=0.01)
+    for call in program.backward:
+        call()
+    assert (program.input_grads[0] * direction).sum().item() == pytest.approx(slope, rel=0.01)
+
+
+def test_a_large_dropout_uses_one_fresh_mask_in_both_passes():
+    x = torch.ones(3, 50_000, requires_grad=True)
+    program = Program(Division(nn("dropout", p=0.2).to_module([(None, 50_000)])), [x], Masks())
+    first, second = (program.run_forward([x]).clone() for _ in range(2))
+    program.output_grad.fill_(1)
+    for call in program.backward:
+        call()
+    assert torch.equal(program.input_grads[0], second)
+    assert second.unique().tolist() == [0, 1.25]
+    assert (first * second).mean(1).tolist() == pytest.approx([1] * 3, abs=0.02)
+
+
 def test_a_whole_front_is_replayed():
     layers = nn("smooth_clip") >> BINNED[1] >> nn("flatten") >> nn("feature_scale") >> nn("parametric_activation")
     assert "6 of 6" in assert_matches_plain(layers, make_task("regr"), optimizer=SGD)

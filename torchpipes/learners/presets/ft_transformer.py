@@ -59,7 +59,8 @@ class _FTTransformer(Preset):
             nn("ft_transformer_block", is_first_layer=not number, query_idx=-1 if number == last else None, **shared)
             for number in range(param_vals.n_blocks)
         ]
-        head = nn("select", id="last_token", dim=1, index=-1) >> nn("layer_norm") >> nn("relu") >> nn("head")
+        appended = nn("flatten") if blocks else nn("select", id="last_token", dim=1, index=-1)
+        head = appended >> nn("layer_norm") >> nn("relu") >> nn("head")
         return chain_graphs([numbers_and_categories("scalequantile", max_levels=256), tokens, *blocks, head])
 
 

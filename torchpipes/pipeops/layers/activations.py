@@ -24,9 +24,9 @@ from torchpipes.shapes import (
     valid_axis,
 )
 from torchpipes.shapes.relations import divides
-from torchpipes.training.internals import is_watched
+from torchpipes.training.steps.attention_rules import record_reglu
 from torchpipes.training.steps.rules import record_blend
-from torchpipes.training.steps.tape import member_rule
+from torchpipes.training.steps.tape import member_rule, rule, rule_for
 
 
 class _OnNumbers(ShapeKeeping):
@@ -258,7 +258,7 @@ class ParametricActivation(torch.nn.Module):
         return input + self.weight * (self.activation(input) - input)
 
 
-member_rule(ParametricActivation, applies=lambda layer: not is_watched(layer.activation))(record_blend)
+member_rule(ParametricActivation, applies=lambda layer: rule_for(layer.activation) is not None)(record_blend)
 
 
 @builtin
@@ -308,6 +308,9 @@ class ReGLU(torch.nn.Module):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         value, gate = input.chunk(2, dim=-1)
         return value * F.relu(gate)
+
+
+rule(ReGLU)(record_reglu)
 
 
 class GEGLU(torch.nn.Module):

@@ -29,7 +29,8 @@ class Division:
             if is_plain_call and node.users and all(user is end or user in tail for user in node.users):
                 layer = network.get_submodule(node.target)
                 has_own_weights = all(uses[id(weight)] == 1 for weight in layer.parameters())
-                if rule_for(layer) and has_own_weights and not is_watched(layer) and "forward" not in vars(layer):
+                is_customised = any(is_watched(part) or "forward" in vars(part) for part in layer.modules())
+                if rule_for(layer) and has_own_weights and not is_customised:
                     tail[node] = layer
         self.tail = dict(reversed(tail.items()))
         self.inputs = list(dict.fromkeys(source for node in self.tail for source in node.args if source not in tail))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipes.errors import TrainingError
-from torchpipes.training.steps.masks import can_draw
+from torchpipes.training.steps.masks import BULK, can_draw
 from torchpipes.training.steps.tape import Backward, Members, Tape, grad_of, new_buffer, rule, rule_for, value_of
 
 aten = torch.ops.aten
@@ -18,18 +18,27 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-@rule(nn.Linear)
+@rule(nn.Linear, nn.modules.linear.NonDynamicallyQuantizableLinear)
 def _linear(tape: Tape, layer: nn.Linear, x: Tensor) -> Recorded:
-    weight, y = layer.weight.detach(), new_buffer((*x.shape[:-1], layer.out_features))
-    tape.product(_as_matrix(x), weight.t(), _as_matrix(y), value_of(layer.bias))
+    return record_affine(
+        tape, x, layer.weight.detach(), value_of(layer.bias), grad_of(layer.weight), grad_of(layer.bias)
+    )
+
+
+def record_affine(
+    tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, weight_grad: Tensor | None, bias_grad: Tensor | None
+) -> Recorded:
+    """The rule for `x @ weight.T + bias`."""
+    y = new_buffer((*x.shape[:-1], len(weight)))
+    tape.product(_as_matrix(x), weight.t(), _as_matrix(y), bias)
 
     def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         # Before a batch norm, the bias's gradient is zero. Computed, it is rounding noise that Adam would follow.
-        bias, dy = None if dy in tape.centred else layer.bias, _as_matrix(dy)
-        if (grad := grad_of(layer.weight)) is not None:
-            tape.product(dy.t(), _as_matrix(x), grad)
-        if (grad := grad_of(bias)) is not None:
-            tape.record(torch.mv, dy.t(), dy.new_ones(len(dy)), out=grad)  # faster than a sum over the rows
+        is_centred, dy = dy in tape.centred, _as_matrix(dy)
+        if weight_grad is not None:
+            tape.product(dy.t(), _as_matrix(x), weight_grad)
+        if bias_grad is not None and not is_centred:
+            tape.record(torch.mv, dy.t(), dy.new_ones(len(dy)), out=bias_grad)  # faster than a sum over the rows
         if not wanted[0]:
             return [None]
         dx = new_buffer(x.shape)
@@ -125,9 +134,37 @@ def _flatten(tape: Tape, layer: nn.Flatten, x: Tensor) -> Recorded:
 
 @rule(nn.Dropout, applies=lambda layer: not layer.p or can_draw(layer.p))
 def _dropout(tape: Tape, layer: nn.Dropout, x: Tensor) -> Recorded:
-    if not (layer.training and layer.p):
-        return _identity(tape, layer, x)
-    return record_masking(tape, x, lambda: tape.masks.next(layer.p, x.shape))  # a schedule may lower p
+    return record_dropout(tape, lambda: layer.p * layer.training, x)
+
+
+def record_dropout(tape: Tape, rate: Callable[[], float], x: Tensor) -> Recorded:
+    """The rule for dropout. A schedule may lower the rate between passes."""
+    masks = tape.masks
+    if not rate():
+        return x, lambda dy, _: [dy]
+    if x.numel() <= BULK:
+        return record_masking(tape, x, lambda: masks.next(rate(), x.shape))
+    # A large mask is drawn in pieces that stay in the cache, and kept as bytes.
+    kept: list[Tensor] = []
+    mask, zero = new_buffer([BULK]), x.new_zeros(())
+
+    def masked(given: Tensor, draws: bool) -> Tensor:
+        out = new_buffer(x.shape)
+        pieces = [
+            (own, mask[: len(own)], to)
+            for own, to in zip(*(one.view(-1).split(BULK) for one in (given, out)), strict=True)
+        ]
+
+        def call() -> None:
+            if draws:
+                kept[:] = [masks.kept(rate(), len(own)) for own, _, _ in pieces]
+            for (own, room, to), flags in zip(pieces, kept, strict=True):
+                torch.addcmul(zero, own, room.copy_(flags), value=1 / (1 - rate()), out=to)
+
+        tape.record(call)
+        return out
+
+    return masked(x, draws=True), lambda dy, _: [masked(dy, draws=False)]
 
 
 def record_masking(tape: Tape, x: Tensor, draw: Callable[[], Tensor]) -> Recorded:

@@ -129,7 +129,8 @@ class Shortcuts:
             [buffer.data_ptr() for buffer in network.buffers()],
             [
                 (is_watched(layer), [value for value in vars(layer).values() if not isinstance(value, Tensor | dict)])
-                for layer in self._tail
+                for outer in self._tail
+                for layer in outer.modules()
             ],
             (optimizer, DirectAdam.suits(optimizer)),
             [(id(group), *map(id, group["params"])) for group in optimizer.param_groups],

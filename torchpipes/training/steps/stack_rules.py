@@ -24,7 +24,7 @@ def record_stacked(tape: Tape, masks: Sequence[Masks], layers: Sequence[Any], *x
         return record_masking(tape, xs[0], _StackedMasks(masks, layers, shape))
     rule = rule_for(first)
     assert rule is not None
-    return rule(tape, first, *xs) if _keeps_rows_apart(first, xs) else _each_member(tape, rule, layers, xs)
+    return rule(tape, first, *xs) if _keeps_rows_apart(first, xs) else _each_member(tape, masks, rule, layers, xs)
 
 
 def _keeps_rows_apart(layer: nn.Module, xs: Sequence[Tensor]) -> bool:
@@ -69,15 +69,19 @@ def _linear(tape: Tape, layers: Members, x: Tensor) -> Recorded:
     return y.view(*x.shape[:-1], first.out_features), backward
 
 
-def _each_member(tape: Tape, rule: Any, layers: Sequence[nn.Module], xs: Sequence[Tensor]) -> Recorded:
+def _each_member(
+    tape: Tape, masks: Sequence[Masks], rule: Any, layers: Sequence[nn.Module], xs: Sequence[Tensor]
+) -> Recorded:
     def joined(parts: Sequence[Tensor]) -> Tensor:
         whole = tape.result(torch.cat(list(parts)).shape, torch.cat, parts)
         if parts[0] in tape.centred:
             tape.centred.add(whole)
         return whole
 
-    own_inputs = zip(*(x.chunk(len(layers)) for x in xs), strict=True)
-    ys, backwards = zip(*(rule(tape, layer, *own) for layer, own in zip(layers, own_inputs, strict=True)), strict=True)
+    recorded = []
+    for tape.masks, layer, *own in zip(masks, layers, *(x.chunk(len(layers)) for x in xs), strict=True):
+        recorded.append(rule(tape, layer, *own))
+    ys, backwards = zip(*recorded, strict=True)
 
     def backward(dy: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         grads = [own(part, wanted) for own, part in zip(backwards, dy.chunk(len(layers)), strict=True)]
