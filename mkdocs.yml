@@ -24,6 +24,7 @@ nav:
       - data.md
       - lazy_tensors.md
       - vision.md
+      - learners.md
       - training.md
       - evaluation.md
       - importance.md

@@ -50,6 +50,12 @@ def test_a_rule_gives_autograds_values_and_gradients(layer, n_features):
     assert_replays_autograd(layer.to_module([(None, n_features)]), (2 * torch.randn(7, n_features)).requires_grad_())
 
 
+def test_the_rule_for_a_large_selu():
+    assert_replays_autograd(
+        nn("selu").to_module([(None, 100)]), torch.linspace(-20, 20, 10_000).view(-1, 100).requires_grad_()
+    )
+
+
 @pytest.mark.parametrize("key", ["mish", "smooth_clip"])
 def test_extreme_values_stay_finite(key):
     assert_replays_autograd(nn(key).to_module([(None, 5)]), torch.tensor([[-1e30, -90, 0, 90, 1e30]]).requires_grad_())

@@ -74,6 +74,21 @@ def test_realmlp_resumes_as_if_never_stopped(tmp_path):
     assert_same_fit(learner.clone(resume=min(tmp_path.iterdir())).train(make_task("binary")), whole, tolerance=1e-7)
 
 
+def test_realmlp_keeps_the_last_epoch_with_the_fewest_errors():
+    learner = tp.lrn("classif.realmlp", neurons=8, n_layers=1, epochs=12, seed=1).train(make_task("binary"))
+    errors = learner.history.set_index("epoch")["valid.classif.ce"]
+    assert learner.model.best_epoch == errors[::-1].idxmin() != errors.idxmin()
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [("multilabel", {}), ("binary", {"loss.class_weight": 3}), ("binary", {"loss": "cross_entropy"})],
+)
+def test_realmlp_follows_the_loss_where_errors_are_not_the_aim(kind, values):
+    learner = tp.lrn("classif.realmlp", neurons=8, n_layers=1, epochs=1, **values).train(make_task(kind))
+    assert list(learner.internal_valid_scores) == ["loss"]
+
+
 def test_scaling_by_quartiles():
     frame = pd.DataFrame({"wide": [0, 1, 2, 3, 1e9], "rare": [5, 5, 5, 5, 9], "constant": 7, "y": range(5)})
     [scaled] = po("scaleiqr").train([tp.as_task_regr(frame, "y")])

@@ -163,8 +163,7 @@ class Learner(params.Configurable):
         task, held_out = _split(task, settings, seed)
         model.param_set["seed"] = seed
         with seeded(seed_for("preprocessing", seed)):
-            [job] = graph.train(task)
-            job = _with_member_loss(job)
+            job = _with_member_loss(*graph.train(task))
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))

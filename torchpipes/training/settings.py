@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpipes import params
 from torchpipes.data.measures import Measure, as_measures
@@ -78,7 +78,9 @@ class TrainingParams(params.Params):
     measures_valid: Measures = Field((), description="The first one, or else the loss, picks the best epoch.")
     eval_freq: PositiveInt = Field(1, description="Epochs between evaluations; the last is always evaluated.")
     patience: NonNegativeInt = Field(0, description="Stop after this many evaluations without gain; 0: never.")
-    min_delta: NonNegativeFloat = Field(0.0, description="A gain must be larger than this.")
+    min_delta: float = Field(
+        0.0, ge=-1e-9, description="A gain must be larger than this. With -1e-9, the last of equal scores is the best."
+    )
     restore_best_weights: bool = Field(True, description="With validation, end with the best epoch's weights.")
 
     @pydantic.model_validator(mode="after")

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ class BestEpoch:
     epoch: int | None = None
     score: float = math.inf
     evaluations_since: int = 0
-    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
 
     def observe(self, epoch: int, score: float, network: torch.nn.Module) -> None:
         """Take note of an evaluation. One without a score counts neither way."""
@@ -27,7 +28,9 @@ class BestEpoch:
             return
         self.epoch, self.score, self.evaluations_since = epoch, score, 0
         if self.keeps_weights:
-            self.weights = copy.deepcopy(network.state_dict())
+            self.weights = network.state_dict()
+            for name, value in self.weights.items():  # deepcopy is slow for a tensor
+                self.weights[name] = value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
     def restore(self, network: torch.nn.Module) -> None:
         """Give the network the best weights and buffers, if they were kept."""

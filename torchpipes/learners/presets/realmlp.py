@@ -6,12 +6,15 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpipes import params
 from torchpipes.data.selectors import selector_cardinality_greater_than, selector_union
+from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.graph.graph import GraphLike, chain_graphs
+from torchpipes.learners.learner import Trained
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import NUMBERS, ingress_of, numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.activations import BlendedActivation
 from torchpipes.registry.lookups import mlr_learners, nn, po
+from torchpipes.training.job import Job
 
 _TRAINING: dict[str, Any] = {
     "epochs": 256,
@@ -23,6 +26,7 @@ _TRAINING: dict[str, Any] = {
     "opt.no_decay": ("*linear.bias", "head.bias"),
     "opt.by_fan_in": ("*linear.weight", "head.weight"),
 }
+_BY_ERROR_RATE = {"measures_valid": "classif.ce", "min_delta": -1e-9}  # the loss is best long before the errors are
 _SEARCH_SPACE = {
     "p": to_tune([0.0, 0.15, 0.3]),
     "activation": to_tune(["relu", "selu", "mish"]),
@@ -67,9 +71,18 @@ class ClassifRealMlp(_RealMlp):
     """A perceptron with numeric embeddings and a tuned training recipe, for classification, from a raw frame."""
 
     default_id = "classif.realmlp"
-    training_defaults = _TRAINING | {"opt.lr": 0.04, "loss.label_smoothing": 0.1}
+    training_defaults = _TRAINING | {"opt.lr": 0.04, "loss.label_smoothing": 0.1} | _BY_ERROR_RATE
     default_search_space = _SEARCH_SPACE | {"loss.label_smoothing": to_tune([0.0, 0.1])}
     Params = _Params
+
+    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+        """Where the plain error rate is not the aim, the loss picks the best epoch."""
+        require_task(task)
+        given = self.param_set.values
+        has_other_aim = task.task_type != "classif" or self.config.loss or given.get("loss.class_weight") is not None
+        if has_other_aim and "measures_valid" not in given:
+            return self.clone(measures_valid=()).prepare(task, row_ids)
+        return super().prepare(task, row_ids)
 
 
 @mlr_learners.builtin

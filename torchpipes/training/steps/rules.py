@@ -1,5 +1,6 @@
 """How to record the layers that tabular networks are mostly made of. All others run under autograd."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torchpipes.training.steps.tape import Backward, Members, Tape, grad_of, new
 
 aten = torch.ops.aten
 Recorded = tuple[Tensor, Backward]
+_WORTH_MORE_CALLS = 2**13  # values
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
@@ -75,8 +77,21 @@ _ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor], tuple[Any, tuple[Any, .
 def _activation(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:
     y = new_buffer(x.shape)
     kernel, arguments, gradient, saved = _ACTIVATIONS[type(layer)](layer, x, y)
-    tape.record(kernel, x, *arguments, out=y)
+    if isinstance(layer, nn.SELU) and x.numel() >= _WORTH_MORE_CALLS:
+        _record_selu(tape, x, y, *arguments[:2])
+    else:
+        tape.record(kernel, x, *arguments, out=y)
     return y, lambda dy, _: [tape.result(x.shape, gradient.grad_input, dy, *saved, to="grad_input")]
+
+
+def _record_selu(tape: Tape, x: Tensor, y: Tensor, alpha: float, scale: float) -> None:
+    """torch's kernel takes twice as long as these, for the sake of digits that training does not need."""
+    below = tape.elementwise(torch.clamp_max, x, 0)
+    tape.record(torch.sub, x, below, out=y)
+    tape.record(below.mul_, math.log2(math.e))
+    tape.record(below.exp2_)
+    tape.record(y.add_, below, alpha=alpha)
+    tape.record(torch.add, x.new_tensor(-alpha * scale), y, alpha=scale, out=y)
 
 
 @rule(nn.Mish)
