@@ -8,6 +8,7 @@ from tests.steps.fits import assert_matches_plain, assert_same_fit, make_task
 from tests.steps.test_fast import SGD
 from tests.steps.test_stack import assert_stack_equals_single_fits, job
 from torchpipes import nn, po
+from torchpipes.training.stacking import stack_limit
 from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.program import Division, Program
 
@@ -123,6 +124,10 @@ def test_a_large_dropout_uses_one_fresh_mask_in_both_passes():
     assert torch.equal(program.input_grads[0], second)
     assert second.unique().tolist() == [0, 1.25]
     assert (first * second).mean(1).tolist() == pytest.approx([1] * 3, abs=0.02)
+
+
+def test_an_embedding_counts_one_product_a_bin_towards_filling_a_core():
+    assert stack_limit(job(nn("piecewise_linear_embedding", d_embedding=64) >> nn("flatten")))[0] > 1
 
 
 def test_a_whole_front_is_replayed():

@@ -111,6 +111,14 @@ def test_the_network_is_written_as_source_and_exported(name, values):
     torch.testing.assert_close(torch.export.export(network, inputs).module()(*inputs), network(*inputs))
 
 
+@pytest.mark.parametrize(("name", "values"), [("realmlp", {}), ("tabm", {"num_embeddings": "piecewise_linear"})])
+def test_a_saved_model_predicts_the_same(name, values, tmp_path):
+    task = task_for("regr", raw_frame().drop(columns="day"))
+    learner = small(name, "regr", **values).train(task)
+    tp.save(learner, tmp_path / "model.zip")
+    np.testing.assert_array_equal(tp.load(tmp_path / "model.zip").predict(task).values, learner.predict(task).values)
+
+
 @pytest.mark.parametrize("name", [*SMALL, "mlp"])
 @pytest.mark.parametrize("kind", ["classif", "regr"])
 def test_both_ends_of_the_default_search_space_make_a_graph(name, kind):

@@ -59,10 +59,10 @@ class WorkMeter:
     def _count(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) and output else output
         if isinstance(output, torch.Tensor):
-            # Each value of the output takes one row of each weight matrix or kernel.
+            # Each value of the output takes one row of each weight matrix or kernel, unless the layer knows better.
             rows = [weight.shape[1:].numel() for weight in module.parameters(recurse=False) if weight.ndim > 1]
             self.largest = max(self.largest, output.numel())
-            self.work += output.numel() * max(sum(rows), 1)
+            self.work += output.numel() * getattr(module, "work_per_value", max(sum(rows), 1))
 
 
 @contextmanager

@@ -28,6 +28,8 @@ ScaleInit = Literal["random-signs", "normal"]
 class EnsembleScale(torch.nn.Module):
     """Joins its inputs, and gives each member the result times factors of its own."""
 
+    work_per_value = 1
+
     def __init__(self, widths: Sequence[int], k: int, initialization: ScaleInit) -> None:
         super().__init__()
         draws = torch.randn(k, len(widths))
@@ -49,7 +51,7 @@ class ScaleMembers(VariadicLayer):
     """
 
     default_id, module_generator = "nn_ensemble_scale", EnsembleScale
-    input_dtypes = (FLOATS,) * 8
+    input_dtypes = (FLOATS,)
 
     class Params(params.Params):
         k: PositiveInt = Field(32, description="The number of members.")
@@ -88,6 +90,7 @@ class BatchEnsembleLinear(torch.nn.Module):
 
     def __init__(self, k: int, in_features: int, out_features: int, scale_input: bool) -> None:
         super().__init__()
+        self.work_per_value = in_features
         self.weight = uniform_weights(out_features, in_features, fan_in=in_features)
         self.input_scale = torch.nn.Parameter(torch.ones(k, in_features)) if scale_input else None
         self.output_scale = torch.nn.Parameter(torch.ones(k, out_features))
@@ -120,6 +123,7 @@ class EnsembleLinear(torch.nn.Module):
 
     def __init__(self, k: int, in_features: int, out_features: int) -> None:
         super().__init__()
+        self.work_per_value = in_features
         self.weight = uniform_weights(k, out_features, in_features, fan_in=in_features)
         self.bias = uniform_weights(k, out_features, fan_in=in_features)
 

@@ -100,6 +100,7 @@ class PeriodicEmbedding(torch.nn.Module):
     ) -> None:
         super().__init__()
         n_maps, n_waves, bound = 1 if lite else n_features, 2 * n_frequencies, 3 * frequency_init_scale
+        self.work_per_value = n_waves
         self.frequencies = torch.nn.Parameter(torch.empty(n_features, n_frequencies))
         torch.nn.init.trunc_normal_(self.frequencies, 0, frequency_init_scale, -bound, bound)
         self.weight = uniform_weights(n_maps, d_embedding, n_waves, fan_in=n_waves)
@@ -129,6 +130,7 @@ class PbldEmbedding(torch.nn.Module):
 
     def __init__(self, n_features: int, d_embedding: int, n_frequencies: int, frequency_init_scale: float) -> None:
         super().__init__()
+        self.work_per_value = n_frequencies
         self.frequencies = torch.nn.Parameter(frequency_init_scale * torch.randn(n_features, n_frequencies))
         self.phases = torch.nn.Parameter(torch.empty(n_features, n_frequencies).uniform_(-math.pi, math.pi))
         self.weight = uniform_weights(n_features, d_embedding - 1, n_frequencies, fan_in=n_frequencies)
@@ -178,6 +180,7 @@ class PiecewiseLinearEmbedding(PiecewiseLinearEncoding):
     def __init__(self, edges: Array, d_embedding: int) -> None:
         super().__init__(edges)
         n_features, n_bins = self.slopes.shape
+        self.work_per_value = n_bins
         self.direction = uniform_weights(n_features, d_embedding, fan_in=d_embedding)
         self.weight = torch.nn.Parameter(torch.zeros(n_features, d_embedding, n_bins))
         self.bias = uniform_weights(n_features, d_embedding, fan_in=d_embedding)
