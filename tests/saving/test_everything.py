@@ -117,7 +117,8 @@ FOR_TABLES = [key for key in builtin_keys(tp.mlr_learners) if "pretrained" not i
 def test_a_learner_predicts_the_same(key, tmp_path):
     task_type, _, name = key.partition(".")
     register_functions(arguments := LEARNER_ARGUMENTS.get(name, {}))
-    learner = tp.lrn(key, **arguments, **QUICK)
+    learner = tp.lrn(key, **arguments)
+    learner.configure({name: value for name, value in QUICK.items() if name in learner.param_set})
     assert repr(reloaded(learner, tmp_path).param_set) == repr(learner.param_set)
     learner.train(TASKS[task_type])
     assert_same_predictions(learner, reloaded(learner, tmp_path), pd.concat([FRAME, NEW]))
