@@ -1,4 +1,5 @@
 import pickle
+import runpy
 
 import numpy as np
 import pytest
@@ -85,6 +86,24 @@ def test_a_padded_batch_has_the_values_and_gradients_of_its_rows_alone(name):
         torch.testing.assert_close(pickle.loads(pickle.dumps(network))(padded, lengths), expected)
 
 
+@pytest.mark.parametrize("name", ["bigru, last", "convolutions", "max_pool", "causal"])
+def test_a_network_for_sequences_can_be_written_as_source(name, tmp_path):
+    network, padded, lengths = network_and_inputs(BODIES[name]())
+    (tmp_path / "written.py").write_text(text := tp.to_source(network), encoding="utf-8")
+    written = runpy.run_path(str(tmp_path / "written.py"))["Network"]().double().eval()
+    written.load_state_dict(network.state_dict())
+    torch.testing.assert_close(written(padded, lengths), network.eval()(padded, lengths))
+    assert "import torchpipes" not in text and "from torchpipes" not in text
+
+
+def test_the_maximum_and_the_sum_of_whole_numbers():
+    [descriptor] = (po("torch_ingress_ltnsr") >> [nn("max", dim=1), nn("sum", dim=1)] >> nn("stack", dim=1)).train(
+        task_of([[-3], [1, 2]])
+    )
+    found = tp.model_descriptor_to_module(descriptor)(torch.tensor([[-3, 9], [1, 2]]), torch.tensor([1, 2]))
+    assert found.tolist() == [[-3, -3], [2, 3]]
+
+
 def test_batch_norm_takes_no_statistics_from_padding():
     network, padded, lengths = network_and_inputs(across(nn("batch_norm1d", momentum=1.0)))
     network(padded, lengths)
@@ -109,7 +128,7 @@ def test_a_dataset_holds_sequences_if_its_shape_says_so():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda: nn("lstm", hidden_size=3) >> nn("select", dim=1, index=-1), "^select reads the padding"),
+        (lambda: nn("lstm", hidden_size=3, bidirectional=True) >> nn("select", dim=1, index=-1), "^select reads the padding"),
         (lambda: nn("fn", lambda x: x.mean(1)), "^fn reads the padding"),
         (lambda: across(nn("group_norm", num_groups=1)), "^group_norm reads the padding"),
         (lambda: across(conv(padding=1, padding_mode="reflect")), "conv1d: With padding_mode='reflect'"),

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.dummy import DummyClassifier
 
 import torchpipes as tp
 from tests.lazy.support import Counting, assert_same_weights, learner_of, task_of, values_of
@@ -104,6 +105,9 @@ def test_mistakes_name_their_fix():
         r"x \(lazy_tensor\).*torch_ingress_ltnsr": lambda: learner_of(ingress=po("torch_ingress_num")).train(task),
         r"shape is \(None, 4\)": lambda: po("torch_ingress_ltnsr", shape=(None, 4)).train(task),
         "comes from as_lazy_tensor": lambda: learner_of().train(task).predict_newdata({"x": ["a.png"]}),
+        "Give it a name": lambda: tp.as_task_classif(task.data().x.array, task.truth()),
+        r"For one tensor a row, pass .*as_lazy_tensor": lambda: tp.as_task_classif(VALUES[:, None], task.truth()),
+        "takes no lazy tensors": lambda: tp.as_learner(DummyClassifier()).train(task),
         "any length, pass shape=": lambda: learner_of().train(task_of(Counting([*VALUES, VALUES[0, :2]]))),
     }
     for message, mistake in mistakes.items():
@@ -142,6 +146,12 @@ def test_a_preset_refuses_other_lazy_columns():
 def test_a_tuning_storage_tells_lazy_data_apart():
     first, again, other = (digests(task=task_of(values)) for values in (VALUES, VALUES.copy(), -VALUES))
     assert first == again != other
+
+
+def test_one_row_can_be_a_dict_of_cells():
+    learner = learner_of().train(task := task_of(VALUES))
+    found = learner.predict_newdata({"x": task.data().x[105]})
+    np.testing.assert_array_equal(found.prob, learner.predict(task, [5]).prob)
 
 
 def test_a_trained_learner_holds_no_source():

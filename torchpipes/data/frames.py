@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from torchpipes.data.lazy.array import LazyItem, LazyTensor
 from torchpipes.errors import DataError, listing, suggestion
 
 UNNAMED = "Unnamed: "  # how pandas.read_csv begins the name of a column without a header
@@ -19,6 +20,8 @@ def as_frame(data: Any) -> pd.DataFrame:
         frame = data.copy(deep=False)  # copy-on-write keeps the user's later edits out
     elif isinstance(data, pd.Series):
         raise DataError("Expected a table, got a Series. For one row of a frame, write frame.iloc[[i]].")
+    elif isinstance(data, LazyTensor):
+        raise DataError('Expected a table, got one lazy column. Give it a name: {"x": column}.')
     elif isinstance(data, np.ndarray | Mapping | list):
         frame = _from_plain(data)
     else:
@@ -34,7 +37,10 @@ def as_frame(data: Any) -> pd.DataFrame:
 
 def _from_plain(data: Any) -> pd.DataFrame:
     if isinstance(data, np.ndarray) and data.ndim != 2 and data.dtype.names is None:
-        raise DataError(f"An array must have two axes, rows and columns, got the shape {data.shape}.")
+        hint = ' For one tensor a row, pass {"x": as_lazy_tensor(array)}.' if data.ndim > 2 else ""
+        raise DataError(f"An array must have two axes, rows and columns, got the shape {data.shape}.{hint}")
+    if isinstance(data, Mapping):
+        data = {name: one.as_column() if isinstance(one, LazyItem) else one for name, one in data.items()}
     is_one_row = isinstance(data, Mapping) and all(map(pd.api.types.is_scalar, data.values()))
     try:
         return pd.DataFrame([data] if is_one_row else data)

@@ -123,6 +123,8 @@ def _last_step(estimator: Any) -> tuple[str, Any]:
 
 
 def _features(task: Task) -> pd.DataFrame:
+    if lazy := [name for name, kind in task.feature_types.items() if kind == "lazy_tensor"]:
+        raise DataError(f'scikit-learn takes no lazy tensors such as {lazy[0]!r}. Drop them with po("select").')
     return task.data(cols=task.feature_names)
 
 

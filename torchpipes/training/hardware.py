@@ -57,7 +57,8 @@ class WorkMeter:
             handle.remove()
 
     def _count(self, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) and output else output
+        while isinstance(output, tuple) and output:  # a packed sequence is a tuple too
+            output = output[0]
         if isinstance(output, torch.Tensor):
             # Each value of the output takes one row of each weight matrix or kernel, unless the layer knows better.
             rows = [weight.shape[1:].numel() for weight in module.parameters(recurse=False) if weight.ndim > 1]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from torchpipes.errors import GraphError
 from torchpipes.training.outputs import main_output
@@ -47,7 +48,8 @@ def _outputs(network: torch.nn.Module, inputs: Sequence[Tensor], device: torch.d
     class Recorder(torch.fx.Interpreter):
         def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
             result = super().call_module(target, args, kwargs)
-            outputs[target] = main_output(result)
+            if not isinstance(next(iter(args), None), PackedSequence):  # its rows are not in their order
+                outputs[target] = main_output(result)
             return result
 
     run = Recorder(network).run if isinstance(network, torch.fx.GraphModule) else network

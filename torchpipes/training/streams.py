@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import multiprocessing
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -148,6 +149,12 @@ class _Store:
         )
 
 
+def _start_method() -> str:
+    """The user's or the platform's. Inside joblib's workers, the default is joblib's own, which torch cannot use."""
+    chosen, known = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()
+    return chosen if chosen in known else known[0]
+
+
 class Stream:
     """Gives batches from a reader. Workers read those ahead that were announced.
 
@@ -161,7 +168,7 @@ class Stream:
         self._pending: deque[Request] = deque()
         self._ahead: Iterator[Any] = iter(())
         self._workers = None
-        if n_workers:
+        if n_workers and not multiprocessing.current_process().daemon:  # such a process may have no children
             self._workers = torch.utils.data.DataLoader(
                 reader,
                 batch_size=None,
@@ -170,6 +177,7 @@ class Stream:
                 prefetch_factor=prefetch_factor,
                 persistent_workers=True,
                 pin_memory=device.type == "cuda",
+                multiprocessing_context=_start_method(),
                 generator=torch.Generator(),  # or it would draw from the global one
             )
 

@@ -25,6 +25,9 @@ class LazyItem:
     loader: Loader
     id: int
 
+    def as_column(self) -> LazyTensor:
+        return LazyTensor(self.loader, np.array([self.id]))
+
     def __repr__(self) -> str:
         shape = self.loader.shape
         return f"<tensor[{'?' if shape is None else 'x'.join(str(size or '?') for size in shape)}]>"
@@ -110,8 +113,7 @@ class LazyTensor(ExtensionArray):
         for cell in scalars:
             if not isinstance(cell, LazyItem) and pd.isna(cell) is not True:
                 raise TypeError(f"A lazy column cannot hold a {type(cell).__name__}. Use as_lazy_tensor.")
-            loader, id = (cell.loader, cell.id) if isinstance(cell, LazyItem) else (_NOTHING, MISSING)
-            cells.append(cls(loader, np.array([id])))
+            cells.append((cell if isinstance(cell, LazyItem) else LazyItem(_NOTHING, MISSING)).as_column())
         return cls._concat_same_type(cells)
 
     @classmethod

@@ -149,7 +149,7 @@ def materialize(x: Any, device: str | torch.device = "cpu", rbind: bool = False)
         return rows.to(device)
 
     if isinstance(x, LazyItem):
-        return loaded(LazyTensor(x.loader, np.array([x.id])))[0]
+        return loaded(x.as_column())[0]
     if isinstance(x, pd.DataFrame | Mapping):
         return {name: loaded(column) if is_lazy_tensor(column) else column for name, column in x.items()}
     return loaded(x)

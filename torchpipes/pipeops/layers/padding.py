@@ -60,9 +60,9 @@ def _helper(op: PipeOpTorch, id: str, *inputs: ModelDescriptor) -> ModelDescript
     return output
 
 
-def along(mask: Tensor, like: Tensor, dim: int) -> Tensor:
-    """A mask `(batch, length)` with the axes of `like`, whose length is on `dim`."""
-    return mask[(slice(None), *[None] * (dim - 1), slice(None), *[None] * (like.ndim - dim - 1))]
+def _along(mask: Tensor, dim: int, ndim: int) -> Tensor:
+    """A mask `(batch, length)` with `ndim` axes, and the length on `dim`."""
+    return mask[(slice(None), *[None] * (dim - 1), slice(None), *[None] * (ndim - dim - 1))]
 
 
 class Mask(torch.nn.Module):
@@ -78,7 +78,7 @@ class Mask(torch.nn.Module):
         left = lengths
         for factor, offset, stride in self.scalings:
             left = (left * factor + offset) // stride
-        if self.scalings and left.min() < 1:
+        if self.scalings and not isinstance(left, torch.fx.Proxy) and left.min() < 1:  # a proxy is only recorded
             raise DataError(
                 f"A sequence of length {lengths.min()} is too short for the network's windows. Give them padding."
             )
@@ -148,14 +148,12 @@ class MaskedLayer(PipeOpTorch):
 class Fill(torch.nn.Module):
     """Sets the padding on `dim` to a value."""
 
-    def __init__(self, dim: int, value: float) -> None:
+    def __init__(self, dim: int, ndim: int, value: float) -> None:
         super().__init__()
-        self.dim, self.value = dim, value
+        self.dim, self.ndim, self.value = dim, ndim, value
 
     def forward(self, input: Tensor, mask: Tensor) -> Tensor:
-        if input.is_floating_point():
-            return torch.where(along(mask, input, self.dim), input, self.value)
-        return torch.where(along(mask, input, self.dim), input, input.min() if self.value else input.new_zeros(()))
+        return torch.where(_along(mask, self.dim, self.ndim), input, input.new_full((), self.value))
 
 
 class _FillLayer(PipeOpTorch):
@@ -168,6 +166,12 @@ class _FillLayer(PipeOpTorch):
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         return [shapes_in[0]]
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        value, dtype = param_vals.value, shapes_in[0].dtype
+        if value and dtype is not None and not dtype.is_floating_point:
+            value = dtype != torch.bool and torch.iinfo(dtype).min
+        return {"dim": param_vals.dim, "ndim": len(shapes_in[0]), "value": value}
 
 
 class FilledLayer(MaskedLayer):
@@ -196,15 +200,16 @@ def refuse_on_padded(what: str) -> None:
 class MaskedMean(torch.nn.Module):
     """The mean over `dims`, without the padding on `padded_dim`."""
 
-    def __init__(self, dims: Sequence[int], padded_dim: int, keepdim: bool) -> None:
+    def __init__(self, dims: Sequence[int], padded_dim: int, ndim: int, keepdim: bool) -> None:
         super().__init__()
-        self.dims, self.padded_dim, self.keepdim = tuple(dims), padded_dim, keepdim
+        self.dims, self.padded_dim, self.ndim, self.keepdim = tuple(dims), padded_dim, ndim, keepdim
 
     @classmethod
     def over(cls, dims: Sequence[int], shapes_in: Shapes, keepdim: bool) -> "MaskedMean":
-        return cls(dims, next(dim for dim in dims if shapes_in[0][dim] == shapes_in["mask"][1]), keepdim)
+        shape, length = shapes_in[0], shapes_in["mask"][1]
+        return cls(dims, next(dim for dim in dims if shape[dim] == length), len(shape), keepdim)
 
     def forward(self, input: Tensor, mask: Tensor) -> Tensor:
-        is_real = along(mask, input, self.padded_dim)
+        is_real = _along(mask, self.padded_dim, self.ndim)
         mean = torch.where(is_real, input, 0).mean(self.dims, self.keepdim)
         return mean / is_real.to(input.dtype).mean(self.dims, self.keepdim)

@@ -7,6 +7,7 @@ import pydantic
 import torch
 from pydantic import Field, PositiveInt
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.overrides import handle_torch_function, has_torch_function
 
 from torchpipes import params
 from torchpipes.graph.torch_op import ShapesOut
@@ -31,25 +32,20 @@ class _RecurrentParams(params.Params):
         return self
 
 
-class _Packing(torch.nn.RNNBase):
-    """Reading backwards has to start at each row's own end."""
-
-    def forward(self, input: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        packed = pack_padded_sequence(input, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
-        output, state = super().forward(packed)
-        return pad_packed_sequence(output, batch_first=True, total_length=input.size(1))[0], state
+def _packed(input: Any, mask: Any) -> Any:
+    """Sequences without their padding, so that reading backwards starts at each one's own end."""
+    if has_torch_function((input, mask)):  # fx is recording
+        return handle_torch_function(_packed, (input, mask), input, mask)
+    return pack_padded_sequence(input, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
 
 
-class PackedLSTM(_Packing, torch.nn.LSTM):  # type: ignore[misc]
-    """An LSTM for padded sequences."""
-
-
-class PackedGRU(_Packing, torch.nn.GRU):  # type: ignore[misc]
-    """A GRU for padded sequences."""
+def _padded(packed: Any, mask: Any) -> Any:
+    if has_torch_function((packed, mask)):
+        return handle_torch_function(_padded, (packed, mask), packed, mask)
+    return pad_packed_sequence(packed, batch_first=True, total_length=mask.size(1))[0]
 
 
 class _Recurrent(MaskedLayer, FloatLayer):
-    packed: ClassVar[type[_Packing]]
     Params: ClassVar[type[params.Params]] = _RecurrentParams
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
@@ -67,13 +63,9 @@ class _Recurrent(MaskedLayer, FloatLayer):
     def _mixed_axes(self, shape: Shape, param_vals: ParamVals) -> list[int]:
         return [1] if param_vals.bidirectional or not param_vals.return_sequences else []  # padding comes last
 
-    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
-        if "mask" in shapes_in and param_vals.bidirectional:
-            return self.packed(**self._shape_dependent_params(shapes_in, param_vals, task))
-        return super()._make_module(shapes_in, param_vals, task)
-
     def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
-        sequence, width = module(*inputs[: 1 + param_vals.bidirectional])[0], param_vals.hidden_size
+        is_packed, width = len(inputs) > 1 and param_vals.bidirectional, param_vals.hidden_size
+        sequence = _padded(module(_packed(*inputs))[0], inputs[1]) if is_packed else module(inputs[0])[0]
         if param_vals.return_sequences:
             return sequence
         if len(inputs) == 1:
@@ -87,11 +79,11 @@ class _Recurrent(MaskedLayer, FloatLayer):
 class Lstm(_Recurrent):
     """A long short-term memory: `(batch, length, in) -> (batch, length, hidden_size)`."""
 
-    default_id, module_generator, packed = "nn_lstm", torch.nn.LSTM, PackedLSTM
+    default_id, module_generator = "nn_lstm", torch.nn.LSTM
 
 
 @builtin
 class Gru(_Recurrent):
     """A gated recurrent unit: `(batch, length, in) -> (batch, length, hidden_size)`."""
 
-    default_id, module_generator, packed = "nn_gru", torch.nn.GRU, PackedGRU
+    default_id, module_generator = "nn_gru", torch.nn.GRU
