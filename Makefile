@@ -12,7 +12,7 @@ test: lint
 # The vision tests, and those that depend most on torch's internals, on the newest torch.
 test-vision: .venv-vision/installed
 	.venv-vision/bin/pytest tests/vision/test_*.py tests/lazy tests/steps/test_internals.py tests/steps/test_fast.py \
-		tests/steps/test_stack.py tests/layers/test_every_op.py tests/training/test_checkpoints.py
+		tests/steps/test_convolutions.py tests/layers/test_every_op.py tests/training/test_checkpoints.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
