@@ -39,6 +39,7 @@ uses = [
     ("plot", tp.resample(task, learner, "holdout").plot),
     ("plot", tp.permutation_importance(learner, task, n_repeats=1).plot),
     ("onnx", lambda: tp.export_onnx(learner, "model.onnx")),
+    ("vision", lambda: tp.as_lazy_tensor(["photo.jpg"])),
     ("tb", lambda: tp.lrn("classif.mlp", callbacks=tp.t_clbk("tb", path="logs")).train(task)),
     ("tune", lambda: tp.tune(task, learner.clone(p=tp.to_tune(0, 1)), "holdout", n_evals=1)),
 ]

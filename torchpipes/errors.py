@@ -51,12 +51,12 @@ class RegistryError(Error, KeyError):
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
+def needs_extra(extra: str, purpose: str = "This") -> Iterator[None]:
     """Around the imports of an optional dependency: if one fails, say what to install."""
     try:
         yield
     except ImportError as error:
-        message = f'This needs the extra "{extra}" ({error}). Run: pip install "torchpipes[{extra}]"'
+        message = f'{purpose} needs the extra "{extra}" ({error}). Run: pip install "torchpipes[{extra}]"'
         raise ImportError(message, name=error.name) from error
 
 

@@ -128,7 +128,10 @@ def test_a_dataset_holds_sequences_if_its_shape_says_so():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda: nn("lstm", hidden_size=3, bidirectional=True) >> nn("select", dim=1, index=-1), "^select reads the padding"),
+        (
+            lambda: nn("lstm", hidden_size=3, bidirectional=True) >> nn("select", dim=1, index=-1),
+            "^select reads the padding",
+        ),
         (lambda: nn("fn", lambda x: x.mean(1)), "^fn reads the padding"),
         (lambda: across(nn("group_norm", num_groups=1)), "^group_norm reads the padding"),
         (lambda: across(conv(padding=1, padding_mode="reflect")), "conv1d: With padding_mode='reflect'"),

@@ -145,5 +145,5 @@ def test_mistakes_with_functions():
 
 
 def test_a_missing_library_says_what_to_install():
-    with pytest.raises(ImportError, match=r'Resizing needs absent_library\. Install the extra "vision"'):
+    with pytest.raises(ImportError, match=r'Resizing needs the extra "vision" .*absent_library'):
         require("absent_library.transforms", "Resizing")

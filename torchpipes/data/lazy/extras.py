@@ -3,13 +3,10 @@
 import importlib
 from typing import Any
 
+from torchpipes.errors import needs_extra
+
 
 def require(module: str, purpose: str) -> Any:
     """A module, or an error that says what to install."""
-    try:
+    with needs_extra("vision", purpose):
         return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'{purpose} needs {error.name}. Install the extra "vision": pip install ".[vision]" in a clone.',
-            name=error.name,
-        ) from error
