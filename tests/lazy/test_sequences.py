@@ -120,6 +120,10 @@ def test_a_prediction_does_not_depend_on_its_batch():
     assert "(None, 'length')" in str(learner.graph.summary(task=task))
 
 
+def test_prediction_takes_no_more_sequences_at_once_than_training():
+    assert learner_of(body=nn("mean", dim=1), epochs=0).train(TASK).model.batch_size == 8
+
+
 def test_a_dataset_holds_sequences_if_its_shape_says_so():
     column = tp.as_lazy_tensor(Counting(ROWS), shape=(None, None, 4))
     assert po("torch_ingress_ltnsr").train(task_of(column))[0].pointer_shape == (None, "length", 4)

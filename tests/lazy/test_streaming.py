@@ -90,9 +90,9 @@ def test_faulty_images_are_named(tmp_path):
 
 
 def test_bytes_are_scaled_and_other_whole_numbers_are_codes():
-    for dtype, expected in ((np.uint8, torch.full((6, 2), 0.2)), (np.int16, torch.full((6, 2), 51))):
-        [descriptor] = po("torch_ingress_ltnsr").train(task_of(np.full((6, 2), 51, dtype)))
-        torch.testing.assert_close(descriptor.task.inputs["torch_ingress_ltnsr"].read(0, 6), expected)
+    for dtype, scales, expected in ((np.uint8, True, 0.2), (np.uint8, False, 51), (np.int16, True, 51)):
+        [descriptor] = po("torch_ingress_ltnsr", id="x", scale_bytes=scales).train(task_of(np.full((6, 2), 51, dtype)))
+        torch.testing.assert_close(descriptor.task.inputs["x"].read(0, 6), torch.full((6, 2), expected))
 
 
 def test_mistakes_name_their_fix():

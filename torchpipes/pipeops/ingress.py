@@ -11,7 +11,7 @@ from torchpipes import params
 from torchpipes.data.column import CATEGORIES, NUMBERS, Codebook, Column, Kind
 from torchpipes.data.inputs import Input
 from torchpipes.data.lazy.input import LENGTHS, LazyInput
-from torchpipes.data.lazy.loader import Loader, Stage, as_floats
+from torchpipes.data.lazy.loader import Loader, Stage
 from torchpipes.data.lazy.sources import RowShape, fits
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, ParamError, ShapeError, listing
@@ -126,6 +126,7 @@ class IngressLazy(PipeOp):
             None, description='`(None, ...)`, with None for each size that varies. "infer": all from the first row.'
         )
         feature: str | None = Field(None, description="The column, if there are several.")
+        scale_bytes: bool = Field(True, description="If False, bytes are codes, as other whole numbers are.")
 
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
         self.state, descriptor = _lazy_start(self.id, inputs[0], **self.param_vals)
@@ -136,22 +137,21 @@ class IngressLazy(PipeOp):
 
 
 def _lazy_start(
-    id: str, task: Task, shape: Any = None, feature: str | None = None, floats: bool = False
+    id: str, task: Task, shape: Any = None, feature: str | None = None, scale_bytes: bool = True, floats: bool = False
 ) -> tuple[dict[str, Any], ModelDescriptor]:
     """What an ingress op keeps of a lazy column, and the start of the network."""
     name = _lazy_feature(task, feature)
     if isinstance(shape, tuple) and shape[:1] != (None,):
         raise ParamError(f"shape starts with None for the rows, as in (None, 3, 32, 32), got {shape}.")
-    (in_training, is_float), (in_prediction, _) = (
-        _looked_at(task, name, stage, shape) for stage in ("train", "predict")
-    )
+    (in_training, dtype), (in_prediction, _) = (_looked_at(task, name, stage, shape) for stage in ("train", "predict"))
     if in_training != in_prediction:
         raise ShapeError(
             f"The rows of {name!r} have the shape {in_training} in training, but {in_prediction} in prediction. Add an "
             'op for that stage, such as po("augment_center_crop", size=..., stages="predict"), or pass a shape '
             "with None for the sizes that differ."
         )
-    state = {"lazy_feature": name, "shape": in_training, "is_float": is_float or floats}
+    is_float = floats or dtype.is_floating_point or (dtype == torch.uint8 and scale_bytes)
+    state = {"lazy_feature": name, "shape": in_training, "is_float": is_float}
     task = _with_lazy_input(id, task, state, "train")
     if in_training[:1] != (None,):
         return state, input_descriptors([id], [Shape((None, *in_training), task.inputs[id].dtype)], task)[0]
@@ -171,8 +171,8 @@ def _lazy_feature(task: Task, wanted: str | None) -> str:
     return names[0]
 
 
-def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowShape, bool]:
-    """The shape that all rows must have, and whether they hold floats."""
+def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowShape, torch.dtype]:
+    """The shape that all rows must have, and the first one's dtype."""
     column = task.columns[name]
     if not task.nrow:
         raise DataError(f"The task {task.id!r} has no rows to read the shape of {name!r} from.")
@@ -186,7 +186,7 @@ def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowSha
         raise ShapeError(f"shape is {wanted}, but the first row of {name!r} has {shape} in the stage {stage!r}.")
     is_sequence = wanted is None and known is not None and known[:1] == (None,)
     found = wanted[1:] if isinstance(wanted, tuple) else (None, *shape[1:]) if is_sequence else shape
-    return found, as_floats(row).is_floating_point()
+    return found, row.dtype
 
 
 def _loader(column: Column, stage: Stage) -> Loader:

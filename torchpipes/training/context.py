@@ -67,8 +67,10 @@ class Context:
         batch_norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         needs_two_rows = any(isinstance(module, batch_norms) for module in self.network.modules())
         self.batches = BatchPlan(self.train, self.settings, seed_for("batches", job.seed), needs_two_rows)
-        self.batch_size_predict: int = self.settings.batch_size_predict or predict_batch_size(
-            max(meter.largest // n_trial_rows, *(one[0].numel() for one in trial_batch.x)), self.batches.batch_size
+        per_row = max(meter.largest // n_trial_rows, *(one[0].numel() for one in trial_batch.x))
+        may_grow = job.train.reader is not None and job.train.reader.has_open_sizes  # beyond those of the trial
+        self.batch_size_predict: int = self.settings.batch_size_predict or (
+            self.batches.batch_size if may_grow else predict_batch_size(per_row, self.batches.batch_size)
         )
         n_weights = sum(weight.numel() for weight in self.parameters.values())
         self.work_per_step = max(meter.work // n_trial_rows, n_weights) * self.batches.batch_size

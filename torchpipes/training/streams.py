@@ -54,6 +54,10 @@ class Reader(torch.utils.data.Dataset[Any]):
     def __len__(self) -> int:
         return len(self._index)
 
+    @property
+    def has_open_sizes(self) -> bool:
+        return any(None in one.shape for one in self.lazy.values())
+
     def spread(self, n_rows: int) -> Array:
         """The positions of some rows from the first to the last."""
         return np.linspace(0, len(self) - 1, min(n_rows, len(self)), dtype=np.int64)

@@ -112,11 +112,15 @@ class Backbone(torch.nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, input: Tensor) -> Any:
-        if self.training:  # a frozen layer keeps its statistics too
-            for layer in self.model.modules():
-                if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.BatchNorm1d) and layer.affine:
-                    layer.training = layer.weight.requires_grad
-        return self.model((input - self.mean) / self.std)
+        norms = (one for one in self.model.modules() if isinstance(one, torch.nn.BatchNorm2d | torch.nn.BatchNorm1d))
+        frozen = [one for one in norms if one.training and one.affine and not one.weight.requires_grad]
+        for layer in frozen:  # it keeps its statistics too
+            layer.training = False
+        try:
+            return self.model((input - self.mean) / self.std)
+        finally:
+            for layer in frozen:
+                layer.training = True
 
 
 @builtin
