@@ -26,7 +26,7 @@ from timing import print_table
 import torchpipes as tp
 
 BATCH_SIZE = 256
-EPOCHS = {"tab_resnet": 30, "ft_transformer": 8, "tabm": 6, "realmlp": 256}
+EPOCHS = {"tab_resnet": 30, "ft_transformer": 8, "tabm": 4, "realmlp": 256}
 
 
 def ours(name, table, train, epochs, seed):
