@@ -172,6 +172,15 @@ def test_a_lazy_module_is_counted_and_built_with_its_weights():
     assert op.to_module([SEQUENCES])(torch.ones(2, 5, 4)).shape == (2, 5, 3)
 
 
+def test_a_lazy_module_may_be_given_as_an_object():
+    given = torch.nn.Sequential(torch.nn.LazyLinear(3), torch.nn.LazyBatchNorm1d(), torch.nn.Linear(3, 2))
+    op = nn("module", given)
+    assert op.shapes_out([(None, 4)]) == {"output": (None, 2)}
+    for width in (4, 6):
+        assert op.to_module([(None, width)])(torch.ones(5, width)).shape == (5, 2)
+    assert given[0].has_uninitialized_params()
+
+
 def test_looking_leaves_the_random_state_alone():
     graph = nn("module", Noisy) >> nn("linear", out_features=2) >> nn("fn", lambda x: x if x.sum() > 0 else -x)
     before = torch.get_rng_state()

@@ -21,7 +21,8 @@ def stack_key(job: Job) -> Hashable:
     try:
         with seeded(0), torch.device("meta"):
             network = job.recipe.build()
-    except Exception:  # it needs real weights, or it will fail by itself
+        weights = [(weight.shape, weight.requires_grad) for weight in network.parameters()]
+    except Exception:  # it needs real weights, has lazy ones, or will fail by itself
         return id(job)
     settings, optimizer = job.settings, job.optimizer.param_vals
     layers = dict(network.named_modules()).items()
@@ -32,7 +33,7 @@ def stack_key(job: Job) -> Hashable:
             (name, type(layer).__name__, type(layer) is torch.nn.Dropout or layer.extra_repr())
             for name, layer in layers
         ),
-        *((weight.shape, weight.requires_grad) for weight in network.parameters()),
+        *weights,
         *((tensor.shape[1:], tensor.dtype) for tensor in (*job.train.inputs, job.train.target)),
         job.train.task.weights is None,
         job.train.reader is None,

@@ -105,6 +105,14 @@ def _with_graph_defaults(schema: type[params.Params]) -> type[params.Params]:
     return pydantic.create_model("Params", __base__=schema, **fields)
 
 
+def _copied(module: Any) -> Any:
+    """A deep copy. Lazy weights are made anew on the default device: torch can neither copy nor move all of them."""
+    tensors = (*module.parameters(), *module.buffers()) if isinstance(module, torch.nn.Module) else ()
+    lazy: Any = filter(torch.nn.parameter.is_lazy, tensors)
+    device = torch.get_default_device()
+    return copy.deepcopy(module, {id(one): type(one)(one.requires_grad, device, one.dtype) for one in lazy})
+
+
 @builtin
 class ModuleLayer(_Wrapper):
     """Any torch module class: `nn("module", torch.nn.InstanceNorm1d, affine=True)`.
@@ -119,7 +127,7 @@ class ModuleLayer(_Wrapper):
     _several_outputs = "Declare several outputs with n_outputs=."
 
     class Config(params.Params):
-        module: Annotated[Callable[..., Any], pydantic.AfterValidator(copy.deepcopy)]
+        module: Annotated[Callable[..., Any], pydantic.AfterValidator(_copied)]
         param_set: type[params.Params] | None = Field(None, description="In place of the inferred parameters.")
         shapes_out: Callable[..., Any] | None = Field(None, description="A shape rule. By default, tracing.")
         n_inputs: NonNegativeInt | tuple[str, ...] | None = Field(None, description="By default, from `forward`.")
@@ -149,7 +157,8 @@ class ModuleLayer(_Wrapper):
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         module: Any = self.config.module
         if isinstance(module, torch.nn.Module):
-            return copy.deepcopy(module).to(torch.get_default_device())
+            copied: torch.nn.Module = _copied(module)
+            return copied.to(torch.get_default_device())
         arguments = dict(param_vals)
         for name, (position, axis) in _INPUT_SIZES.items():
             if name in arguments and arguments[name] is None:
