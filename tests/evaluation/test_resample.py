@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.ensemble import RandomForestClassifier
+import torch
+from sklearn.ensemble import RandomForestClassifier, StackingRegressor
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -140,6 +141,23 @@ def test_an_estimator_follows_the_seed():
         for seed in (1, np.int64(1), 2)
     )
     assert first == again != other
+
+
+def test_a_stack_of_estimators_is_a_learner_and_takes_weights():
+    x, weights = np.arange(20.0), [1] * 19 + [0]
+    task = tp.as_task_regr({"x": x, "y": np.r_[2 * x[:-1], 1000], "w": weights}, "y", weights="w")
+    stack = StackingRegressor([("line", LinearRegression())], cv=2)
+    for estimator in (stack, make_pipeline(StandardScaler(), stack)):
+        np.testing.assert_allclose(tp.as_learner(estimator).train(task).predict(task).response, 2 * x, atol=0.01)
+    with pytest.raises(tp.ParamError, match="fit and predict"):
+        tp.as_learner(make_pipeline(StandardScaler()))
+
+
+def test_a_network_with_lazy_weights_is_resampled():
+    body = tp.po("torch_ingress_num") >> tp.nn("module", torch.nn.LazyLinear(3)) >> tp.po("torch_model_classif")
+    learner = tp.as_learner(body, epochs=1, seed=1)
+    found, alone = (tp.resample(IRIS, learner, CV, seed=1, stack=stack) for stack in (True, False))
+    assert found.aggregate("classif.logloss") == alone.aggregate("classif.logloss")
 
 
 def test_an_estimator_takes_weights_and_labels():

@@ -1,5 +1,6 @@
 """Any scikit-learn estimator as a learner."""
 
+import inspect
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -36,8 +37,14 @@ def _untyped_params(names: tuple[str, ...]) -> type[params.Params]:
     return pydantic.create_model("Params", __base__=SeedParams, **fields)
 
 
+def _predicts(estimator: Any) -> bool:
+    """A stack whose final estimator is the default has no `predict` until it is fitted."""
+    last = _last_step(estimator)[1]
+    return hasattr(estimator, "predict") or isinstance(last, sklearn.base.ClassifierMixin | sklearn.base.RegressorMixin)
+
+
 def _unfitted(estimator: Any) -> Any:
-    if isinstance(estimator, type) or not hasattr(estimator, "predict"):
+    if isinstance(estimator, type) or not _predicts(estimator):
         raise ValueError("input should be an object with fit and predict, such as RandomForestClassifier()")
     return sklearn.base.clone(estimator)
 
@@ -110,7 +117,8 @@ class SklearnLearner(Wrapper):
         if task.weights is None:
             return {}
         prefix, last = _last_step(estimator)
-        if not has_fit_parameter(last, "sample_weight"):
+        passes_arguments_on = inspect.getfullargspec(inspect.unwrap(last.fit)).varkw is not None  # as ensembles do
+        if not (has_fit_parameter(last, "sample_weight") or passes_arguments_on):
             raise DataError(f"The task has row weights, but {self.id} takes no sample_weight.")
         return {f"{prefix}sample_weight": task.weights.copy()}
 
