@@ -1,6 +1,7 @@
 import io
 import json
 import random
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -19,16 +20,22 @@ from torchpipes.interop.saving.files import FORMS
 
 @pytest.fixture(scope="module")
 def whole():
-    recurrent = nn("unsqueeze", dim=1) >> nn("module", torch.nn.GRU, hidden_size=2, num_layers=1) >> nn("flatten")
-    body = nn("linear", out_features=7) >> nn("block", nn("fn", torch.tanh), n_blocks=3) >> recurrent >> nn("head")
+    recurrent = nn("unsqueeze", dim=1) >> nn("gru", hidden_size=2, num_layers=1) >> nn("flatten")
+    body = nn("linear", out_features=7) >> nn("block", nn("relu"), n_blocks=3) >> nn("fn", torch.tanh)
+    body = body >> nn("module", torch.nn.Identity) >> recurrent >> nn("head")
     graph = po("select", selector=["visits", "city"]) >> po("encode") >> po("copy", 1) >> po("torch_ingress_num")
     return tp.as_learner(graph >> body >> po("torch_model_classif"), **QUICK).train(TASKS["classif"])
 
 
+@pytest.fixture(scope="module")
+def saved(whole, tmp_path_factory):
+    tp.save(whole, path := tmp_path_factory.mktemp("whole") / "model.zip")
+    return path
+
+
 @pytest.fixture
-def path(whole, tmp_path):
-    tp.save(whole, tmp_path / "model.zip")
-    return tmp_path / "model.zip"
+def path(saved, tmp_path):
+    return shutil.copy(saved, tmp_path / "model.zip")
 
 
 def test_a_file_that_is_cut_off_anywhere_is_refused(path):
@@ -93,6 +100,28 @@ def test_a_description_with_a_fitting_checksum_is_not_trusted(path, old, new, me
     with pytest.raises(tp.LoadError, match=message):
         tp.load(path)
     assert "this" not in sys.modules
+
+
+ZONED = "datetime64[ns, dateutil/UTC]"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"timestamp": {"text": "2024-01-01T00:00:00+00:00", "zone": "dateutil/UTC"}},
+        {"column": {"kind": "date", "timezone": "dateutil/UTC"}},
+        {"dtype": {"name": ZONED}},
+        {"dtype": {"name": [ZONED]}},
+        {"index": {"values": [], "dtype": ZONED, "name": None}},
+        {"series": {"values": [], "dtype": ZONED}},
+        {"frame": {"columns": {"map": {"x": []}}, "dtypes": [ZONED], "index": []}},
+    ],
+    ids=lambda content: next(iter(content)),
+)
+def test_a_time_zone_is_never_read_from_a_path(content, path):
+    rewrite(path, {"kind": "model", "version": 1, "content": content})
+    with pytest.raises(tp.LoadError, match=r"time zone|not stored"):
+        tp.load(path)
 
 
 def test_a_file_of_something_else_is_refused(path):

@@ -34,6 +34,7 @@ OP_ARGUMENTS = {
     "torch_loss": {"loss": "huber"},
 }
 LEARNER_ARGUMENTS = {"module": {"module_generator": Shallow}}
+SMALL = {**QUICK, "neurons": 8, "d_block": 8, "d_token": 8, "k": 2}
 
 
 def builtin_keys(registry):
@@ -46,16 +47,19 @@ def register_functions(values):
             tp.mlr_functions.add(f"function{number}", value)
 
 
-@pytest.mark.parametrize("case", CASES, ids=CASE_IDS)
-def test_a_layer_computes_the_same(case, tmp_path):
+NETWORKS = [(case, case.network()) for case in CASES]
+
+
+@pytest.mark.parametrize(("case", "network"), NETWORKS, ids=CASE_IDS)
+def test_a_layer_computes_the_same(case, network, tmp_path):
     register_functions(case.values)
-    network, inputs = case.network(), example_inputs(case.shapes)
+    inputs = example_inputs(case.shapes)
     rebuilt = reloaded(case.op(), tmp_path).to_module(case.shapes, case.task).eval()
     rebuilt.load_state_dict(network.state_dict())
     torch.testing.assert_close(rebuilt(*inputs), network(*inputs), rtol=0, atol=0)
 
 
-WITH_WEIGHTS = {case.key: case for case in reversed(CASES) if case.network().state_dict() and case.key != "head"}
+WITH_WEIGHTS = {case.key: case for case, network in reversed(NETWORKS) if network.state_dict() and case.key != "head"}
 
 
 @pytest.mark.parametrize("case", WITH_WEIGHTS.values(), ids=WITH_WEIGHTS)
@@ -118,7 +122,7 @@ def test_a_learner_predicts_the_same(key, tmp_path):
     task_type, _, name = key.partition(".")
     register_functions(arguments := LEARNER_ARGUMENTS.get(name, {}))
     learner = tp.lrn(key, **arguments)
-    learner.configure({name: value for name, value in QUICK.items() if name in learner.param_set})
+    learner.configure({name: value for name, value in SMALL.items() if name in learner.param_set})
     assert repr(reloaded(learner, tmp_path).param_set) == repr(learner.param_set)
     learner.train(TASKS[task_type])
     assert_same_predictions(learner, reloaded(learner, tmp_path), pd.concat([FRAME, NEW]))

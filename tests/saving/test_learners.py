@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, StackingClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
+from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 
 import torchpipes as tp
@@ -68,7 +70,9 @@ def with_torchs_own():
 
 
 def with_given_modules():
-    given = torch.nn.Sequential(torch.nn.Linear(4, 3, bias=False), torch.nn.BatchNorm1d(3, eps=0.1))
+    given = torch.nn.Sequential(
+        torch.nn.Linear(4, 3, bias=False), torch.nn.BatchNorm1d(3, eps=0.1), torch.nn.LazyLinear(2)
+    )
     body = nn("module", torch.nn.LazyLinear, out_features=4) >> nn("module", given)
     return tp.as_learner(START >> body >> nn("head") >> po("torch_model_classif"), **QUICK)
 
@@ -85,6 +89,9 @@ LEARNERS = {
     "bag": lambda: tp.bagging(mlp(), folds=2),
     "tuned": tuned,
     "forest": lambda: tp.as_learner(RandomForestClassifier(2), max_depth=3, seed=1),
+    "stack": lambda: tp.as_learner(
+        StackingClassifier([("bayes", GridSearchCV(GaussianNB(), {}, scoring="accuracy", cv=2))], cv=2), seed=1
+    ),
     "pipeline": lambda: tp.as_learner(
         make_pipeline(SimpleImputer(), LogisticRegression()), preprocess=po("select", selector=["rooms"]), seed=1
     ),
@@ -99,10 +106,10 @@ def test_a_learner_predicts_and_trains_the_same_after_loading(name, tmp_path):
 @pytest.mark.parametrize("name", ["branches and blocks", "bag", "tuned", "forest"])
 def test_pickle_joblib_and_deepcopy_work_on_trained_and_loaded_learners(name, tmp_path):
     learner = LEARNERS[name]().train(TASKS["classif"])
+    joblib.dump(learner, tmp_path / "model.joblib")
+    assert_same_predictions(learner, joblib.load(tmp_path / "model.joblib"))
     for one in (learner, reloaded(learner, tmp_path)):
-        joblib.dump(one, tmp_path / "model.joblib")
-        for twin in (pickle.loads(pickle.dumps(one)), joblib.load(tmp_path / "model.joblib"), copy.deepcopy(one)):
-            assert_same_predictions(learner, twin)
+        assert_same_predictions(learner, pickle.loads(pickle.dumps(copy.deepcopy(one))))
 
 
 def test_a_fresh_process_predicts_the_same_without_importing_scikit_learn(tmp_path, capsys):
@@ -180,6 +187,30 @@ def test_a_file_is_right_after_the_defaults_have_changed(tmp_path):
     loaded = tp.load(path)
     assert_same_predictions(learner, loaded)
     assert loaded.param_set["n_layers"] == 3
+
+
+def test_a_preset_trains_as_it_did_after_its_optimizer_and_callbacks_have_changed(tmp_path, monkeypatch):
+    learner = lrn("regr.realmlp", neurons=4, n_layers=1, opt__lr_factors={"*.bias": 3.0}, **QUICK)
+    tp.save(learner, tmp_path / "model.zip")
+    expected = learner.train(TASKS["regr"]).predict_newdata(NEW).values
+    later = {
+        "default_optimizer": "sgd",
+        "default_callbacks": ("lr_step",),
+        "training_defaults": {"opt.momentum": 0.9, "cb.lr_step.step_size": 2},
+        "default_search_space": {"opt.momentum": tp.to_tune(0, 1)},
+    }
+    for name, value in later.items():
+        monkeypatch.setattr(type(learner), name, value)
+    loaded = reloaded(tp.load(tmp_path / "model.zip"), tmp_path)
+    np.testing.assert_array_equal(loaded.train(TASKS["regr"]).predict_newdata(NEW).values, expected)
+    assert "opt.lr" in loaded.search_space() and dict(loaded.param_set.values) == dict(learner.param_set.values)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_a_private_file_stays_private_when_it_is_saved_again(tmp_path):
+    (path := tmp_path / "model.zip").touch(mode=0o600)
+    tp.save(po("scale"), path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from sklearn.kernel_approximation import Nystroem
+from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -220,7 +222,9 @@ def test_a_transformer_needs_keys_for_what_is_not_scikit_learns(tmp_path):
         tp.load(tmp_path / "model.zip")
 
 
-@pytest.mark.parametrize("estimator", [KNeighborsClassifier(), make_pipeline(SVC())])
+@pytest.mark.parametrize(
+    "estimator", [KNeighborsClassifier(), make_pipeline(SVC()), make_pipeline(Nystroem(n_components=2), GaussianNB())]
+)
 def test_an_estimator_that_is_its_rows_is_refused(estimator, tmp_path):
     learner = tp.as_learner(estimator).train(tp.tsk("iris"))
     with pytest.raises(tp.SaveError, match="keeps its training rows"):

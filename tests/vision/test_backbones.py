@@ -1,3 +1,4 @@
+import json
 import pickle
 import runpy
 from pathlib import Path
@@ -96,6 +97,20 @@ def test_loading_needs_no_published_weights(values, tmp_path, no_downloads):
     facts_of.cache_clear()
     tp.save(learner, tmp_path / "model.zip")
     assert tp.load(tmp_path / "model.zip").predict(TASK).prob.equals(learner.predict(TASK).prob)
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+def test_loading_reads_a_backbones_folder_only_if_it_is_trusted(is_known, tmp_path):
+    config = {"architecture": "test_resnet", "pretrained_cfg": {"input_size": [3, 32, 32]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    learner = lrn("classif.backbone", **QUICK | {"model": (name := f"local-dir:{tmp_path}")}, pretrained=False)
+    tp.save(learner.train(TASK), path := tmp_path / "model.zip")
+    assert tp.load(path, trusted=[name]).predict(TASK).prob.equals(learner.predict(TASK).prob)
+    (tmp_path / "config.json").unlink()  # so that reading it would raise another error
+    if not is_known:
+        facts_of.cache_clear()
+    with pytest.raises(tp.LoadError, match=r"would read from 'local-dir:.*trusted=\["):
+        tp.load(path, trusted=["local-dir:other"])
 
 
 def test_every_short_key_names_a_model():

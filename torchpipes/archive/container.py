@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
@@ -40,10 +41,12 @@ def write_archive(
 
 @contextlib.contextmanager
 def replacing(path: Path, check: Callable[[Path], None] | None = None) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole, on disk and checked."""
+    """A new file, which takes the place of `path` once it is whole, on disk and checked, with the same mode."""
     unfinished = path.with_name(_UNFINISHED + uuid.uuid4().hex)
     try:
         with unfinished.open("xb") as file:
+            with contextlib.suppress(OSError):  # there may be no earlier file, or no modes on this file system
+                shutil.copymode(path, unfinished)
             yield file
             file.flush()
             os.fsync(file.fileno())

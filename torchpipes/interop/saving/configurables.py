@@ -40,23 +40,20 @@ class Family:
         return {**self.describe_making(one), "values": values, "defaults": defaults}
 
     def describe_making(self, one: Configurable) -> dict[str, Any]:
-        """What `restore` needs to make the object, before it sets any value."""
+        """What `make` needs."""
         described = {**self._origin(one), "id": one.id, "named": one.id_is_explicit}
-        if not _is_ours(one):
+        if not is_ours(one):
             self._require_no_other_attributes(one, described)
         return described
 
-    def restore(
-        self,
-        id: str,
-        named: bool,
-        key: str | None = None,
-        made_by: str | None = None,
-        config: Fields | None = None,
-        values: Fields | None = None,
-        defaults: Fields | None = None,
-    ) -> Any:
+    def restore(self, values: Fields | None = None, defaults: Fields | None = None, **making: Any) -> Any:
         """The object that `describe` was given."""
+        return with_values(self.make(**making), values, defaults)
+
+    def make(
+        self, id: str, named: bool, key: str | None = None, made_by: str | None = None, config: Fields | None = None
+    ) -> Any:
+        """The object that `describe_making` was given, without its values."""
         if made_by is None and key not in self._registry:
             raise LoadError(
                 f"it needs {key!r}, which is not among the {self._registry.name} here. "
@@ -65,12 +62,6 @@ class Family:
         one = (self._registry[str(key)] if made_by is None else self._made_by[made_by])(**(config or {}))
         one = one.clone(id=id) if named else one
         one.suggest_id(id)
-        if values is not None:
-            if values or one.param_set.values:
-                one.param_set.values = values
-            present = one.param_set.get_values()
-            if changed := {n: v for n, v in (defaults or {}).items() if repr(present.get(n, v)) != repr(v)}:
-                one.param_set.set_values(changed)
         return one
 
     def _origin(self, one: Configurable) -> dict[str, Any]:
@@ -99,7 +90,7 @@ class Family:
 
     def _require_no_other_attributes(self, one: Configurable, described: dict[str, Any]) -> None:
         try:
-            fresh = vars(self.restore(**described))
+            fresh = vars(self.make(**described))
         except TypeError as error:
             raise SaveError(f"{one.id} cannot be made again: {error}. Declare its arguments in Config.") from error
         own = {name: value for name, value in vars(one).items() if name not in _USUAL_ATTRIBUTES}
@@ -110,7 +101,19 @@ class Family:
             )
 
 
-def _is_ours(one: Configurable) -> bool:
+def with_values(one: Any, values: Fields | None, defaults: Fields | None) -> Any:
+    """Set the stored values, and those stored defaults that have changed since."""
+    if values is not None:
+        if values or one.param_set.values:
+            one.param_set.values = values
+        present = one.param_set.get_values()
+        if changed := {n: v for n, v in (defaults or {}).items() if repr(present.get(n, v)) != repr(v)}:
+            one.param_set.set_values(changed)
+    return one
+
+
+def is_ours(one: Configurable) -> bool:
+    """Whether an object's class comes with this package, and so changes with its releases."""
     return type(one).__module__.startswith("torchpipes.") and not hasattr(one, "shape_rule")  # not pipeop_torch's
 
 

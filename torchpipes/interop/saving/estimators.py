@@ -10,7 +10,7 @@ import numpy as np
 from torchpipes.archive.container import require_unpacked
 from torchpipes.errors import LoadError, SaveError, listing, needs_extra
 from torchpipes.interop.saving.forms import Fields, Form
-from torchpipes.interop.saving.functions import entries
+from torchpipes.interop.saving.functions import entries, library
 from torchpipes.registry.lookups import mlr_functions
 
 _TREE, _BOOSTED_TREE = "sklearn.tree._tree.Tree", "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor"
@@ -21,11 +21,12 @@ _TRUSTED = (
     *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("f_classif", "f_regression", "chi2")),
     *(f"sklearn.neural_network._stochastic_optimizers.{name}Optimizer" for name in ("Adam", "SGD")),
     *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold")),
-    *("sklearn.metrics._scorer._PassthroughScorer", "sklearn.utils.validation.check_array", "functools.partial"),
+    *("sklearn.metrics._scorer._PassthroughScorer", "sklearn.metrics._scorer._Scorer", "sklearn.utils._bunch.Bunch"),
+    *("sklearn.utils.validation.check_array", "functools.partial"),
     *("scipy.interpolate._bsplines.BSpline", "scipy._lib.array_api_compat.numpy._aliases.asarray"),
 )
-# Where neighbours, support vector machines, kernel methods and Gaussian processes keep rows.
-_ROWS = frozenset({"_fit_X", "support_vectors_", "X_fit_", "X_train_", "X_"})
+# Where neighbours, support vector machines, kernel methods, Nystroem and Gaussian processes keep rows.
+_ROWS = frozenset({"_fit_X", "support_vectors_", "X_fit_", "X_train_", "X_", "component_indices_"})
 
 
 def is_estimator(value: Any) -> bool:
@@ -46,7 +47,7 @@ def _name(kind: Any) -> str:
 def _unusual_types(data: bytes) -> tuple[list[str], list[str]]:
     """The types that skops does not trust by itself: all, and those that neither we nor the user do."""
     unusual = _skops().get_untrusted_types(data=data)
-    trusted = {*_TRUSTED, *(_name(one) for _, one in entries(mlr_functions))}
+    trusted = {*_TRUSTED, *(_name(one) for _, one in (*library("sklearn").items(), *entries(mlr_functions)))}
     return unusual, [name for name in unusual if name not in trusted]
 
 

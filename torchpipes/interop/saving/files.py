@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from torchpipes.archive import read_archive, write_archive
+from torchpipes.archive.trust import trusting_only
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.graph import Graph
 from torchpipes.graph.pipeop import PipeOp
@@ -49,12 +51,14 @@ def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
         write_archive(target, KIND, VERSION, model, _describe, sealed=True, check=partial(_check, session))
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, trusted: str | Iterable[str] = ()) -> Any:
     """The learner or graph that `save` wrote, on the CPU. Raises `LoadError` for a file that is not whole.
 
     It runs no code from the file. Custom ops and functions must be registered first, under their keys at saving.
+    `trusted` names the backbones, such as "hf-hub:owner/name", whose configuration may be read from their source.
     """
-    return _read(Path(path).expanduser())[0]
+    with trusting_only({trusted} if isinstance(trusted, str) else set(trusted)):
+        return _read(Path(path).expanduser())[0]
 
 
 def _read(path: Path) -> tuple[Any, Session]:

@@ -28,7 +28,7 @@ def _subclasses(prefix: str, module: Any, base: type) -> dict[str, Any]:
 
 
 @cache
-def _library(name: str) -> dict[str, Any]:
+def library(name: str) -> dict[str, Any]:
     """What only computes: nothing here opens a file, runs text as code, or changes a setting."""
     if name == "numpy":
         return _public("numpy", np, lambda _, one: isinstance(one, np.ufunc))
@@ -63,7 +63,7 @@ def entries(registry: Registry[Any], first: object = None) -> Iterator[tuple[str
 def key_of(function: Any) -> str | None:
     """The key under which a file names a function or a class, if it has one."""
     home = "numpy" if isinstance(function, np.ufunc) else str(getattr(function, "__module__", "")).partition(".")[0]
-    for table in (_library(home).items(), entries(mlr_functions)):
+    for table in (library(home).items(), entries(mlr_functions)):
         for key, known in table:
             if known is function or (inspect.ismethod(known) and known == function):
                 return key
@@ -88,12 +88,12 @@ def describe_function(function: Any) -> Fields:
 
 
 def _restore_function(key: str) -> Any:
-    library = _library(key.partition(".")[0])
-    if key not in library and key not in mlr_functions:
+    public = library(key.partition(".")[0])
+    if key not in public and key not in mlr_functions:
         raise LoadError(
             f"it needs the function or class {key!r}. Register it first: tp.mlr_functions.add({key!r}, ...)"
         )
-    return library[key] if key in library else mlr_functions[key]
+    return public[key] if key in public else mlr_functions[key]
 
 
 FUNCTION = Form("function", (), describe_function, _restore_function)

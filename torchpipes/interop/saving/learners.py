@@ -5,14 +5,16 @@ from typing import Any, get_type_hints
 from torchpipes.errors import LoadError
 from torchpipes.evaluation.bagging import Bagging
 from torchpipes.evaluation.tuning import AutoTuner, TuneResult
-from torchpipes.interop.saving.configurables import Family
-from torchpipes.interop.saving.forms import Fields, Form
+from torchpipes.interop.saving.configurables import Family, is_ours, with_values
+from torchpipes.interop.saving.forms import Fields, Form, attributes
 from torchpipes.interop.saving.records import is_record_type, record_fields
 from torchpipes.learners.learner import GraphLearner, Learner, Trained
+from torchpipes.learners.preset import Preset
 from torchpipes.learners.wrapper import Wrapper
 
 _MADE_BY: dict[str, type] = {"as_learner": GraphLearner, "bagging": Bagging, "auto_tuner": AutoTuner}
 _OF_ESTIMATOR = "as_learner(estimator)"
+_preset_training = attributes("default_optimizer", "default_callbacks", "training_defaults", "default_search_space")
 
 
 def _family(with_sklearn: bool) -> Family:
@@ -35,14 +37,28 @@ def _describe(learner: Learner) -> Fields:
         described = {**family.describe_making(learner), "config": {"graph": learner.graph}}
     else:
         described = family.describe(learner)
+    if isinstance(learner, Preset) and is_ours(learner):
+        described["preset"] = _preset_training(learner)
     if not isinstance(learner, Wrapper):
         return {**described, "fit": learner._trained}
     is_record = learner.is_trained and _fit_type(learner) is not None
     return {**described, "fit": record_fields(learner._fitted) if is_record else learner._fitted}
 
 
-def _restore(fit: Any, **fields: Any) -> Learner:
-    learner: Learner = _family(fields.get("made_by") == _OF_ESTIMATOR).restore(**fields)
+def _keep_training(preset: Preset, stored: Fields) -> None:
+    """The stored values and defaults are those of the optimizer and callbacks that the preset had at saving."""
+    if (present := _preset_training(preset)) != stored:
+        vars(preset).update({name: stored[name] for name in present})
+        preset._parts = preset._make_parts()
+
+
+def _restore(
+    fit: Any, preset: Fields | None = None, values: Fields | None = None, defaults: Fields | None = None, **making: Any
+) -> Learner:
+    learner: Learner = _family(making.get("made_by") == _OF_ESTIMATOR).make(**making)
+    if preset is not None and isinstance(learner, Preset):
+        _keep_training(learner, preset)
+    with_values(learner, values, defaults)
     if isinstance(learner, Wrapper):
         kind = _fit_type(learner)
         learner._fitted = fit if kind is None or fit is None else kind(**fit)

@@ -17,6 +17,7 @@ from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.outline import Outline
 from torchpipes.interop.saving.forms import Fields, Form, attributes
+from torchpipes.interop.saving.values import checked_zone
 from torchpipes.shapes import Shape, is_known
 
 _TYPES = {kind.task_type: kind for kind in (TaskClassif, TaskMultilabel, TaskRegr)}
@@ -30,6 +31,10 @@ def _describe_column(column: Column) -> Fields:
         raise SaveError("A column holds rows, which a file never does. Keep what was learned from it instead.")
     own = [one for one in fields(column) if one.name not in _OF_THE_ROWS]
     return {one.name: value for one in own if (value := getattr(column, one.name)) != one.default}
+
+
+def _restore_column(timezone: Any = None, **known: Any) -> Column:
+    return Column(data=np.empty(0), timezone=checked_zone(timezone), **known)
 
 
 def _describe_task(task: Task) -> Fields:
@@ -111,7 +116,7 @@ def _made_up_truth(schema: Task, numbers: Any, codes: Any) -> dict[Hashable, Any
 
 FORMS = [
     Form("schema", Task, _describe_task, _restore_task),
-    Form("column", Column, _describe_column, lambda **known: Column(data=np.empty(0), **known)),
+    Form("column", Column, _describe_column, _restore_column),
     Form("codebook", Codebook, attributes("codes", "unknown", "missing"), Codebook),
     Form("selector", Selector, attributes("rule", "arguments"), Selector),
     Form("input", Outline, attributes("shape", "features", "taken"), Outline),

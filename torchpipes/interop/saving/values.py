@@ -16,6 +16,7 @@ from torchpipes.interop.saving.forms import Fields, Form, attributes
 from torchpipes.shapes import Shape
 
 _DTYPES = {str(one).removeprefix("torch."): one for one in vars(torch).values() if isinstance(one, torch.dtype)}
+_ANY_DTYPE = (np.dtype, pd.api.extensions.ExtensionDtype)
 
 
 def _text(value: Any) -> Fields:
@@ -34,13 +35,20 @@ def _restore_zone(name: str | None = None, seconds: float = 0) -> datetime.tzinf
     return datetime.timezone(datetime.timedelta(seconds=seconds)) if name is None else zoneinfo.ZoneInfo(name)
 
 
+def checked_zone(zone: Any) -> datetime.tzinfo | None:
+    """pandas would take text for a zone too, and open the file that "dateutil/<path>" names."""
+    if not isinstance(zone, datetime.tzinfo | None):
+        raise LoadError(f"it has a {type(zone).__name__} in the place of a time zone")
+    return zone
+
+
 def _describe_moment(moment: datetime.datetime) -> Fields:
     stamp = pd.Timestamp(moment)
     return {"text": stamp.isoformat(), "zone": stamp.tz}
 
 
 def _restore_moment(text: str, zone: datetime.tzinfo | None) -> pd.Timestamp:
-    return pd.Timestamp(text) if zone is None else pd.Timestamp(text).tz_convert(zone)
+    return pd.Timestamp(text) if zone is None else pd.Timestamp(text).tz_convert(checked_zone(zone))
 
 
 def _describe_dtype(dtype: Any) -> Fields:
@@ -52,9 +60,15 @@ def _describe_dtype(dtype: Any) -> Fields:
 
 
 def _restore_dtype(name: str, **categories: Any) -> Any:
-    dtype = pd.CategoricalDtype(**categories) if name == "category" else pd.api.types.pandas_dtype(name)
-    if isinstance(dtype, np.dtype) and dtype.kind in "SUV":  # their names could ask for any size
-        raise LoadError(f"it has values of the dtype {name[:40]}, which is not stored")
+    if not isinstance(name, str) or "dateutil/" in name:
+        raise LoadError("it has a dtype whose name is no text, or takes a time zone from a path")
+    return _checked_dtype(pd.CategoricalDtype(**categories) if name == "category" else pd.api.types.pandas_dtype(name))
+
+
+def _checked_dtype(dtype: Any) -> Any:
+    """pandas would take text for a dtype too. numpy's dtypes for text and records can ask for any size."""
+    if not isinstance(dtype, _ANY_DTYPE) or (isinstance(dtype, np.dtype) and dtype.kind in "SUV"):
+        raise LoadError(f"it has values of the dtype {str(dtype)[:40]}, which is not stored")
     return dtype
 
 
@@ -63,11 +77,15 @@ def _describe_index(index: "pd.Index[Any]") -> Fields:
 
 
 def _restore_index(values: list[Any], dtype: Any, name: Any) -> Any:
-    return pd.Index(list(values), dtype=dtype, name=name, tupleize_cols=False)
+    return pd.Index(list(values), dtype=_checked_dtype(dtype), name=name, tupleize_cols=False)
 
 
 def _describe_series(series: "pd.Series[Any]") -> Fields:
     return {"values": series.tolist(), "dtype": series.dtype, "name": series.name, "index": series.index}
+
+
+def _restore_series(values: list[Any], dtype: Any, name: Any = None, index: Any = None) -> Any:
+    return pd.Series(list(values), index, _checked_dtype(dtype), name)
 
 
 def _describe_frame(frame: pd.DataFrame) -> Fields:
@@ -79,7 +97,7 @@ def _describe_frame(frame: pd.DataFrame) -> Fields:
 
 def _restore_frame(columns: dict[Any, list[Any]], dtypes: list[Any], index: "pd.Index[Any]") -> pd.DataFrame:
     pairs = zip(columns.items(), dtypes, strict=True)
-    return pd.DataFrame({name: pd.Series(list(values), dtype=dtype) for (name, values), dtype in pairs}).set_axis(index)
+    return pd.DataFrame({name: _restore_series(values, dtype) for (name, values), dtype in pairs}).set_axis(index)
 
 
 def _describe_labels(array: Any) -> Fields:
@@ -116,7 +134,7 @@ FORMS = [
         lambda ordinal, freqstr: pd.Period(ordinal=ordinal, freq=freqstr),
     ),
     Form("interval", pd.Interval, attributes("left", "right", "closed"), pd.Interval),
-    Form("dtype", (np.dtype, pd.api.extensions.ExtensionDtype), _describe_dtype, _restore_dtype),
+    Form("dtype", _ANY_DTYPE, _describe_dtype, _restore_dtype),
     # A numpy number promotes an array's dtype where a Python number does not.
     Form(
         "number",
@@ -126,6 +144,6 @@ FORMS = [
     ),
     Form("labels", np.ndarray, _describe_labels, lambda values: np.fromiter(values, object)),
     Form("index", pd.Index, _describe_index, _restore_index),
-    Form("series", pd.Series, _describe_series, lambda values, **rest: pd.Series(list(values), **rest)),
+    Form("series", pd.Series, _describe_series, _restore_series),
     Form("frame", pd.DataFrame, _describe_frame, _restore_frame),
 ]

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from torchpipes import params
+from torchpipes.archive.trust import require_trusted
 from torchpipes.data.lazy.extras import require
 from torchpipes.errors import LoadError, ParamError, ShapeError, suggestion
 from torchpipes.graph.torch_op import ShapesOut
@@ -35,6 +36,8 @@ class _Model(NamedTuple):
 
 
 def _from_timm(name: str, pretrained: bool) -> _Model:
+    if ":" in name:  # timm reads the configuration from a folder or a hub
+        require_trusted(name)
     timm = require("timm", f"The model {name}")
     name = name.removeprefix("timm/")
     is_known_name = timm.is_model(name) if "." not in name else name in timm.list_models(name, include_tags=True)
@@ -149,6 +152,8 @@ class BackboneLayer(FloatLayer):
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         try:
             module, mean, std, _ = _model(param_vals.model, param_vals.pretrained and not only_looks())
+        except LoadError:
+            raise
         except Exception as error:  # the shape rule has built the model without its weights
             raise LoadError(f"The weights of {param_vals.model} cannot be loaded: {error}") from error
         return Backbone(module, *((mean, std) if param_vals.normalize else ([0.0] * len(mean), [1.0] * len(std))))
