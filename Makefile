@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-vision lint docs bench
+.PHONY: demo test test-vision lint docs bench bench-images
 
 demo: .venv/installed
 	$(BIN)/python examples/iris.py
@@ -31,7 +31,7 @@ site: .venv/installed
 wheel: .venv/installed
 	$(BIN)/python .ci/check_wheel.py
 
-bench: .venv/installed
+bench: .venv/installed bench-images
 	$(BIN)/pip install --quiet --editable ".[dev,bench]"
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/training.py small medium --no-peers --threads 1 --options plain compile bfloat16
@@ -39,8 +39,12 @@ bench: .venv/installed
 	$(BIN)/python benchmarks/resampling.py
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/tables.py
-	$(BIN)/python benchmarks/images.py
 	$(BIN)/python benchmarks/streaming.py
+
+# In the vision environment, since skorch augments with torchvision.
+bench-images: .venv-vision/installed
+	.venv-vision/bin/pip install --quiet --editable ".[dev-vision,bench-images]"
+	.venv-vision/bin/python benchmarks/images.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

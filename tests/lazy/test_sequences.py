@@ -152,3 +152,10 @@ def test_a_network_that_would_read_padding_is_refused(body, message):
 def test_an_empty_sequence_is_named():
     with pytest.raises(tp.DataError, match="row 102 of 'x' is empty"):
         learner_of(body=nn("mean", dim=1, keepdim=True)).train(task_of([[1.0], [1.0, 2.0], [], [3.0]]))
+
+
+def test_reading_the_padding_is_caught_where_few_rows_are_short():
+    sequences = [[[1.0], [2.0], [3.0]]] * 200
+    sequences[101] = [[1.0]]
+    with pytest.raises(tp.GraphError, match="select reads the padding"):
+        learner_of(body=nn("select", dim=1, index=-1)).train(task_of(sequences))

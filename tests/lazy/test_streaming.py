@@ -68,6 +68,100 @@ def test_resuming_a_stream_equals_an_uninterrupted_fit(tmp_path):
         learner_of(epochs=4, resume=tmp_path).train(task_of(Noisy(2 * VALUES)))
 
 
+def stored_as(kind, values, folder):
+    folder.mkdir()
+    paths = [folder / f"{number}.npy" for number in range(len(values))]
+    for path, stored in zip(paths, values, strict=True) if kind == "files" else [(paths[0], values)]:
+        np.save(path, stored)
+    return {
+        "mapped": lambda: task_of(paths[0]),
+        "files": lambda: task_of(paths),
+        "lists": lambda: task_of(values.tolist()),
+        "joined": lambda: task_of([*tp.as_lazy_tensor(values[:9]), *tp.as_lazy_tensor(values[9:])]),
+        "dataset": lambda: task_of(Counting(values)),
+        "table": lambda: task_of(np.ones((len(values), 2)), n=values[:, 0]),
+    }[kind]()
+
+
+@pytest.mark.parametrize("kind", ["mapped", "files", "lists", "joined", "dataset", "table"])
+def test_a_checkpoint_takes_a_copy_of_its_data_but_no_changed_row(kind, tmp_path):
+    values, ingress = values_of(70), po("torch_ingress_num", lazy=True)
+    options = {"ingress": ingress, "tensor_dataset": False, "epochs": 1, "batch_size": 70}
+    saving = t_clbk("checkpoint", path=tmp_path / "fit", freq=1)
+    learner_of(callbacks=saving, **options).train(stored_as(kind, values, tmp_path / "first"))
+    resumed = learner_of(resume=tmp_path / "fit", **options)
+    resumed.train(stored_as(kind, values, tmp_path / "copy"))
+    values[1, 0] += 0.01
+    with pytest.raises(tp.LoadError, match="training data"):
+        resumed.train(stored_as(kind, values, tmp_path / "changed"))
+
+
+def test_a_dataset_with_a_generator_of_its_own_resumes(tmp_path):
+    class Unseeded(Counting):
+        def __getitem__(self, number):
+            return super().__getitem__(number)[0] + len(self.reads)
+
+    task = task_of(Unseeded(VALUES))
+    learner_of(epochs=1, callbacks=t_clbk("checkpoint", path=tmp_path, freq=1)).train(task)
+    assert len(learner_of(resume=tmp_path).train(task).history) == 2
+
+
+def test_whole_numbers_do_not_pass_for_the_bytes_of_training():
+    pixels = np.full((6, 2), 51, np.uint8)
+    learner = learner_of(po("trafo_nop"), epochs=1).train(task_of(pixels))
+    assert learner.predict(task_of(pixels / np.float32(255))).prob.equals(learner.predict(task_of(pixels)).prob)
+    with pytest.raises(tp.DataError, match=r"row 100 of 'x' holds torch\.int64 values.*uint8"):
+        learner.predict(task_of(pixels.tolist()))
+
+
+def test_a_code_beyond_the_embedding_is_named(tmp_path):
+    texts, body = [[1, 2], [3], [4, 0, 2]] * 3, nn("embedding", num_embeddings=5, embedding_dim=2) >> nn("mean", dim=1)
+    tp.save(learner_of(body=body, epochs=1).train(task_of(texts)), tmp_path / "model.zip")
+    for run, code in ((learner_of(body=body).train, 5), (tp.load(tmp_path / "model.zip").predict, -1)):
+        with pytest.raises(tp.DataError, match=f"row 109 of 'x' has the code {code}, but the embedding has 0 to 4"):
+            run(task_of([*texts, [1, code]]))
+
+
+def test_a_step_that_mixes_rows_is_refused():
+    def centered(x):
+        return x - x.mean()
+
+    with pytest.raises(tp.GraphError, match=r"preproc_torch mixes the rows.*rowwise=True"):
+        learner_of(po("preproc_torch", centered)).train(task_of(VALUES))
+    found = learner_of(po("preproc_torch", centered, rowwise=True)).train(task_of(VALUES))
+    assert_same_weights(found, learner_of().train(task_of(VALUES - VALUES.mean(1, keepdims=True))))
+
+
+@pytest.mark.parametrize("source", [np.asarray, Counting])
+@pytest.mark.parametrize(("shape", "fix"), [((8, 9, 3), r"transpose\(0, 3, 1, 2\)"), ((8, 9), r"array\[:, None\]")])
+def test_images_with_other_axes_are_refused(source, shape, fix):
+    with pytest.raises(tp.ShapeError, match=fix):
+        learner_of(po("augment_random_horizontal_flip")).train(task_of(source(values_of(6, *shape))))
+
+
+def test_a_series_keeps_its_index():
+    lists = pd.Series([[1], [2], [3]], index=list("abc"))
+    frame = lists.to_frame("lists").assign(x=tp.as_lazy_tensor(lists[::-1]))
+    assert tp.materialize(frame.x, rbind=True).tolist() == [[1], [2], [3]]
+
+
+def test_a_declared_shape_is_the_new_columns_alone_and_pickles():
+    column = tp.as_lazy_tensor(VALUES)
+    declared = pickle.loads(pickle.dumps(tp.as_lazy_tensor(column, shape=(None, None))))
+    assert (tp.lazy_shape(column), tp.lazy_shape(declared)) == ((None, 3), (None, None))
+
+
+def test_rows_that_pandas_took_apart_predict_the_same():
+    learner = learner_of(epochs=1).train(task := task_of(VALUES))
+    rows = pd.DataFrame([row for _, row in task.data().iterrows()])
+    assert learner.predict_newdata(rows).prob.equals(learner.predict(task).prob)
+
+
+def test_files_of_arrays_from_a_generator(tmp_path):
+    np.save(tmp_path / "short.npy", VALUES[:2])
+    assert tp.materialize(tp.as_lazy_tensor(tmp_path.glob("*.npy")))[0].tolist() == VALUES[:2].tolist()
+
+
 @pytest.mark.parametrize("options", [{}, {"tensor_dataset": False}, {"tensor_dataset": False, "num_workers": 1}])
 def test_an_unreadable_item_is_named(options):
     message = "The row 117 of 'x' cannot be read from item 17 of the Counting. OSError: bad sector$"
@@ -129,7 +223,8 @@ def test_tables_and_several_lazy_columns_stay_aligned_in_a_stream():
 
 @pytest.mark.parametrize("key", ["mlp", "tab_resnet", "ft_transformer", "tabm", "realmlp"])
 def test_a_preset_takes_one_lazy_column_of_numbers(key, tmp_path):
-    learner, task = tp.lrn(f"classif.{key}", epochs=1, seed=1, tensor_dataset=False), task_of(VALUES)
+    others = {} if key == "mlp" else {"n": [np.nan, *range(23)], "c": list("uv") * 12}
+    learner, task = tp.lrn(f"classif.{key}", epochs=1, seed=1, tensor_dataset=False), task_of(VALUES, **others)
     tp.save(learner.train(task), tmp_path / "model.zip")
     found = tp.load(tmp_path / "model.zip").predict(task).prob
     assert found.equals(learner.predict(task).prob)
@@ -139,8 +234,16 @@ def test_a_preset_takes_one_lazy_column_of_numbers(key, tmp_path):
 def test_a_preset_refuses_other_lazy_columns():
     with pytest.raises(tp.ShapeError, match=r"needs the shape \(None, features\), got \(None, 1, 8, 8\)"):
         tp.lrn("classif.mlp").train(tp.tsk("lazy_digits"))
-    with pytest.raises(tp.DataError, match="'x' or numbers such as 'n', not both"):
-        tp.lrn("classif.mlp").train(task_of(VALUES, n=range(24)))
+
+
+@pytest.mark.parametrize("tensor_dataset", ["auto", False])
+def test_numbers_follow_a_lazy_column_as_further_columns_of_a_table_would(tensor_dataset):
+    task = task_of(VALUES[:, :2], n=VALUES[:, 2])
+    table = tp.as_task_classif(VALUES, task.truth().to_numpy())
+    learner = learner_of(ingress=po("torch_ingress_num", lazy=True), tensor_dataset=tensor_dataset, validate=0.25)
+    expected = learner.clone().train(table)
+    assert_same_weights(learner.train(task), expected)
+    np.testing.assert_allclose(learner.predict(task).prob, expected.predict(table).prob, rtol=1e-5)
 
 
 def test_a_tuning_storage_tells_lazy_data_apart():

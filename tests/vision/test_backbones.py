@@ -136,6 +136,19 @@ def test_mistakes(name, shape, message):
         nn("backbone", model=name).shapes_out([(None, *shape)])
 
 
+@pytest.mark.parametrize("images", [255 * IMAGES, normalized(IMAGES)])
+def test_images_on_another_scale_are_refused(images):
+    with pytest.raises(tp.DataError, match=r"backbone: The model takes values from 0 to 1.*normalize=False"):
+        lrn("classif.backbone", **QUICK).train(task_of(images))
+
+
+def test_images_that_are_normalized_already_give_the_same_fit():
+    own = lrn("classif.backbone", **QUICK, normalize=False).train(task_of(normalized(IMAGES)))
+    torch.testing.assert_close(
+        own.network.head.weight, lrn("classif.backbone", **QUICK).train(TASK).network.head.weight
+    )
+
+
 def test_weights_that_cannot_be_read_are_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     (folder := tmp_path / "hub" / "checkpoints").mkdir(parents=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column, types_of
-from torchpipes.data.lazy.array import LazyTensor
+from torchpipes.data.lazy.array import LazyItem, LazyTensor
 from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refuse_variant_spellings
 from torchpipes.errors import DataError
 
@@ -22,7 +22,7 @@ _DATE_TYPES = frozenset({"datetime", "datetime64", "date"})
 
 def read_column(name: str, series: pd.Series[Any]) -> Column:
     """A column of the kind that the series' values call for."""
-    if isinstance(lazy := series.array, LazyTensor):
+    if (lazy := _lazy(series)) is not None:
         return Column("lazy_tensor", lazy.ids, loader=lazy.loader)
     if isinstance(series.dtype, pd.CategoricalDtype):
         values = series.array
@@ -72,7 +72,7 @@ def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dic
 
 def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:
     """A column of the kind that it had in training. Levels are matched later, by the ops that use them."""
-    if isinstance(series.array, LazyTensor) != (trained.kind == "lazy_tensor"):
+    if (_lazy(series) is not None) != (trained.kind == "lazy_tensor"):
         raise DataError(
             f"The column {name!r} has the type {series.dtype}, but in training it was {trained.kind}. "
             "A column of tensors comes from as_lazy_tensor."
@@ -184,6 +184,14 @@ def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = Fals
         [*(code_of.get(label, MISSING) for label in labels), MISSING], np.min_scalar_type(-len(levels) - 1)
     )
     return Column(column.kind, table[column.data], levels)
+
+
+def _lazy(series: pd.Series[Any]) -> LazyTensor | None:
+    """A lazy column, also after pandas has turned its cells into objects, as a frame made from rows has them."""
+    if isinstance(series.array, LazyTensor):
+        return series.array
+    has_cells = series.dtype == object and len(series) and all(isinstance(cell, LazyItem) for cell in series.array)
+    return LazyTensor._from_sequence(series) if has_cells else None
 
 
 def _unsupported(name: str, content: str) -> DataError:

@@ -1,6 +1,7 @@
 """The ops at which features become a network's inputs."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,16 +12,16 @@ from torchpipes import params
 from torchpipes.data.column import CATEGORIES, NUMBERS, Codebook, Column, Kind
 from torchpipes.data.inputs import Input
 from torchpipes.data.lazy.input import LENGTHS, LazyInput
-from torchpipes.data.lazy.loader import Loader, Stage
+from torchpipes.data.lazy.loader import Loader, Stage, Step
 from torchpipes.data.lazy.sources import RowShape, fits
 from torchpipes.data.task import Task
-from torchpipes.errors import DataError, ParamError, ShapeError, listing
+from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, listing
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.preprocessing.base import trained_columns
 from torchpipes.registry.lookups import mlr_pipeops
 from torchpipes.shapes import Dim, Shape
-from torchpipes.training.randomness import seeded
+from torchpipes.training.randomness import draws_from_generators, seeded
 
 
 class PipeOpTorchIngress(PipeOp):
@@ -34,7 +35,7 @@ class PipeOpTorchIngress(PipeOp):
 
     @property
     def took_lazy(self) -> bool:
-        """Whether the trained op took a lazy column in their place."""
+        """Whether the trained op took a lazy column too."""
         return isinstance(self.state.get("lazy_feature"), str)
 
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
@@ -62,25 +63,22 @@ class IngressNum(PipeOpTorchIngress):
     kinds, dtype = NUMBERS, torch.float32
 
     class Config(params.Params):
-        lazy: bool = Field(False, description="One lazy tensor column of that shape may stand in their place.")
+        lazy: bool = Field(False, description="One lazy tensor column of that shape may come before them.")
 
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
         kinds = inputs[0].feature_types
         if not (self.config.lazy and "lazy_tensor" in kinds.values()):
             return super()._train(inputs)
-        self.state, descriptor = _lazy_start(self.id, inputs[0], floats=True)
-        name, shape = self.state["lazy_feature"], self.state["shape"]
-        if others := [other for other, kind in kinds.items() if kind in NUMBERS]:
-            raise DataError(
-                f"This takes the lazy tensor {name!r} or numbers such as {listing(others, 3)}, not both. Select "
-                'one kind, or build a graph with po("torch_ingress_ltnsr") beside po("torch_ingress_num").'
-            )
+        state = _lazy_state(inputs[0], floats=True)
+        name, shape = state["lazy_feature"], state["shape"]
         if len(shape) != 1 or shape[0] is None:
             raise ShapeError(
                 f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. "
                 'po("trafo_reshape") flattens it; or build a graph with po("torch_ingress_ltnsr").'
             )
-        return [descriptor]
+        numbers = [other for other, kind in kinds.items() if kind in NUMBERS]
+        self.state = state | {"shape": (shape[0] + len(numbers),), "numbers": numbers}
+        return [_lazy_start(self.id, inputs[0], self.state)]
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
         return (
@@ -129,20 +127,23 @@ class IngressLazy(PipeOp):
         scale_bytes: bool = Field(True, description="If False, bytes are codes, as other whole numbers are.")
 
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:
-        self.state, descriptor = _lazy_start(self.id, inputs[0], **self.param_vals)
-        return [descriptor]
+        self.state = _lazy_state(inputs[0], **self.param_vals)
+        return [_lazy_start(self.id, inputs[0], self.state)]
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
         return [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
 
 
-def _lazy_start(
-    id: str, task: Task, shape: Any = None, feature: str | None = None, scale_bytes: bool = True, floats: bool = False
-) -> tuple[dict[str, Any], ModelDescriptor]:
-    """What an ingress op keeps of a lazy column, and the start of the network."""
+def _lazy_state(
+    task: Task, shape: Any = None, feature: str | None = None, scale_bytes: bool = True, floats: bool = False
+) -> dict[str, Any]:
+    """What an ingress op keeps of a lazy column."""
     name = _lazy_feature(task, feature)
     if isinstance(shape, tuple) and shape[:1] != (None,):
         raise ParamError(f"shape starts with None for the rows, as in (None, 3, 32, 32), got {shape}.")
+    item = _first_row(task, name, replace(_loader(task.columns[name], "train"), steps=()))
+    for stage in ("train", "predict"):
+        _loader(task.columns[name], stage).shape_after(tuple(item.shape))  # a dataset's shape is new to the rules
     (in_training, dtype), (in_prediction, _) = (_looked_at(task, name, stage, shape) for stage in ("train", "predict"))
     if in_training != in_prediction:
         raise ShapeError(
@@ -150,15 +151,20 @@ def _lazy_start(
             'op for that stage, such as po("augment_center_crop", size=..., stages="predict"), or pass a shape '
             "with None for the sizes that differ."
         )
+    _check_rows_stay_apart(item, _loader(task.columns[name], "predict").active_steps)
     is_float = floats or dtype.is_floating_point or (dtype == torch.uint8 and scale_bytes)
-    state = {"lazy_feature": name, "shape": in_training, "is_float": is_float}
-    task = _with_lazy_input(id, task, state, "train")
-    if in_training[:1] != (None,):
-        return state, input_descriptors([id], [Shape((None, *in_training), task.inputs[id].dtype)], task)[0]
+    takes_bytes = is_float and item.dtype == torch.uint8
+    return {"lazy_feature": name, "shape": in_training, "is_float": is_float, "takes_bytes": takes_bytes}
+
+
+def _lazy_start(id: str, task: Task, state: dict[str, Any]) -> ModelDescriptor:
+    task, row = _with_lazy_input(id, task, state, "train"), state["shape"]
+    if row[:1] != (None,):
+        return input_descriptors([id], [Shape((None, *row), task.inputs[id].dtype)], task)[0]
     length = Dim("length" if id == IngressLazy.default_id else f"{id}_length")
-    shapes = [Shape((None, length, *in_training[1:]), task.inputs[id].dtype), Shape((None,), torch.int64)]
+    shapes = [Shape((None, length, *row[1:]), task.inputs[id].dtype), Shape((None,), torch.int64)]
     values, lengths = input_descriptors([id, id + LENGTHS], shapes, task)
-    return state, replace(values, lengths={length.expr: lengths.source})
+    return replace(values, lengths={length.expr: lengths.source})
 
 
 def _lazy_feature(task: Task, wanted: str | None) -> str:
@@ -173,12 +179,8 @@ def _lazy_feature(task: Task, wanted: str | None) -> str:
 
 def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowShape, torch.dtype]:
     """The shape that all rows must have, and the first one's dtype."""
-    column = task.columns[name]
-    if not task.nrow:
-        raise DataError(f"The task {task.id!r} has no rows to read the shape of {name!r} from.")
-    loader = _loader(column, stage)
-    with seeded(0), torch.no_grad():
-        row = loader.read(np.array(column.read(slice(1))), lambda _: f"The row {task.index[0]} of {name!r}")[0]
+    loader = _loader(task.columns[name], stage)
+    row = _first_row(task, name, loader)
     shape, known = tuple(row.shape), loader.shape
     if known is not None and not fits(shape, known):
         raise ShapeError(f"The rows of {name!r} were declared to have the shape {known}, but the first has {shape}.")
@@ -189,6 +191,29 @@ def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowSha
     return found, row.dtype
 
 
+def _first_row(task: Task, name: str, loader: Loader) -> torch.Tensor:
+    if not task.nrow:
+        raise DataError(f"The task {task.id!r} has no rows to read the shape of {name!r} from.")
+    ids = np.array(task.columns[name].read(slice(1)))
+    with seeded(0), torch.no_grad():
+        return loader.read(ids, lambda _: f"The row {task.index[0]} of {name!r}")[0]
+
+
+def _check_rows_stay_apart(row: torch.Tensor, steps: list[Step]) -> None:
+    """Raise if a step gives a row other values beside another row, as `x - x.mean()` does."""
+    for step in steps:
+        with torch.no_grad():
+            result, is_random = draws_from_generators(partial(step.on_row, row.clone()))
+            if not (is_random or step.rowwise) and torch.equal(result, step.on_row(row.clone())):
+                pairs = (step(torch.stack([row, other]))[0].double() for other in (row * 0, row + row))
+                if not all(torch.allclose(one, result.double(), 1e-3, 1e-4, equal_nan=True) for one in pairs):
+                    raise GraphError(
+                        f"{step.id} mixes the rows of a batch, so a row's prediction would depend on its batch. "
+                        "Its function gets a batch: pass rowwise=True for one that takes a row."
+                    )
+        row = result
+
+
 def _loader(column: Column, stage: Stage) -> Loader:
     assert column.loader is not None
     return replace(column.loader, stage=stage)
@@ -197,4 +222,7 @@ def _loader(column: Column, stage: Stage) -> Loader:
 def _with_lazy_input(id: str, task: Task, state: dict[str, Any], stage: Stage) -> Task:
     [(name, column)] = trained_columns(task, [state["lazy_feature"]], ["lazy_tensor"]).items()
     columns = {name: replace(column, loader=_loader(column, stage))}
-    return task.with_input(id, LazyInput(columns, torch.float32 if state["is_float"] else torch.int64, state["shape"]))
+    numbers = trained_columns(task, state.get("numbers", ()), NUMBERS)
+    shape = (state["shape"][0] - len(numbers),) if numbers else state["shape"]
+    dtype = torch.float32 if state["is_float"] else torch.int64
+    return task.with_input(id, LazyInput(columns | numbers, dtype, shape, state.get("takes_bytes", False)))

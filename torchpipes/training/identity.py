@@ -6,10 +6,14 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
+from torchpipes.data.column import Array
+from torchpipes.data.lazy.input import LazyInput
 from torchpipes.params import Configurable
 from torchpipes.training.job import Examples
+from torchpipes.training.streams import Reader
 
 if TYPE_CHECKING:
     from torchpipes.training.context import Context
@@ -21,7 +25,7 @@ _SETTINGS = (
     *("measures_valid", "eval_freq", "min_delta", "restore_best_weights"),
 )
 _CELLS_AT_ONCE = 2**20
-_SAMPLED_ROWS = 32
+_SAMPLED_ROWS, _SAMPLED_DATASET_ROWS = 32, 1024
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
@@ -45,10 +49,15 @@ def identity_of(ctx: Context) -> Identity:
         **{f"shape of {name}": tuple(weight.shape) for name, weight in ctx.parameters.items()},
         "number of weight tensors": len(ctx.parameters),
     }
-    data = {"training data": job.train, "validation data": job.valid}
+    data = {name: one for name, one in (("training data", job.train), ("validation data", job.valid)) if one}
     return {
         **{name: _described(value) for name, value in values.items()},
-        **{name: _fingerprint(examples) for name, examples in data.items() if examples is not None},
+        **{
+            f"checksum of {one.name!r} in the {name}": one.loader.checksum(one.ids(np.arange(len(examples))))
+            for name, examples in data.items()
+            for one in _streamed(examples)
+        },
+        **{name: _fingerprint(examples) for name, examples in data.items()},
     }
 
 
@@ -80,9 +89,9 @@ def _fingerprint(examples: Examples) -> torch.Tensor:
     A checksum would not do: on another processor, preprocessing may round the last digit the other way.
     """
     weights = [] if examples.task.weights is None else [torch.tensor(examples.task.weights)]
-    factors = 1.5 + torch.arange(len(examples), dtype=torch.float64).sin()
+    factors = _factors(len(examples))
     by_tensor = []
-    for tensor in (*examples.inputs, *_sampled(examples), examples.target, *weights):
+    for tensor in (*examples.inputs, *_of_reader(examples), examples.target, *weights):
         table = tensor.unsqueeze(-1).flatten(1)
         n_rows = 1 + _CELLS_AT_ONCE // (1 + table.shape[1])
         sums = torch.zeros(2, table.shape[1], dtype=torch.float64)
@@ -93,10 +102,40 @@ def _fingerprint(examples: Examples) -> torch.Tensor:
     return torch.cat(by_tensor, dim=1)
 
 
-def _sampled(examples: Examples) -> Iterator[torch.Tensor]:
-    """Of streamed inputs, some rows stand for all, since reading the rest would take as long as an epoch."""
-    if examples.reader is not None:
-        yield from examples.reader.read(0, examples.reader.spread(_SAMPLED_ROWS))
+def _streamed(examples: Examples) -> list[LazyInput]:
+    """The inputs that are read batch by batch, with their own sources and not what was kept of them."""
+    lazy = examples.reader.lazy if examples.reader is not None else ()
+    return [one for id, one in examples.task.inputs.items() if id in lazy and isinstance(one, LazyInput)]
+
+
+def _of_reader(examples: Examples) -> Iterator[torch.Tensor]:
+    """The table columns beside streamed ones, and some streamed rows, which show the steps.
+
+    A dataset has no checksum. More of its rows stand for it, since reading all would take as long as an epoch.
+    """
+    if (reader := examples.reader) is None:
+        return
+    yield from (*reader.tensors.values(), *reader.beside.values())
+    sample = reader.read(0, reader.spread(_SAMPLED_ROWS))
+    if not all(map(torch.equal, sample, reader.read(0, reader.spread(_SAMPLED_ROWS)))):
+        return  # drawn from a generator that the seed does not reach, so no later fit could match them
+    yield from sample
+    if any(one.loader.source.is_opaque for one in _streamed(examples)):
+        yield _sizes_of_rows(reader, reader.spread(_SAMPLED_DATASET_ROWS))
+
+
+def _sizes_of_rows(reader: Reader, positions: Array) -> torch.Tensor:
+    """One line with the summed magnitudes of each row's values, weighted by their place."""
+    sizes = []
+    for start in range(0, len(positions), _SAMPLED_ROWS):
+        for tensor in reader.read(0, positions[start : start + _SAMPLED_ROWS]):
+            table = tensor.reshape(len(tensor), -1)
+            sizes.append(table.double().abs_() @ _factors(table.shape[1]))
+    return torch.cat(sizes).unsqueeze(0)
+
+
+def _factors(count: int) -> torch.Tensor:
+    return 1.5 + torch.arange(count, dtype=torch.float64).sin()
 
 
 def _agree(was: torch.Tensor, now: torch.Tensor) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -12,17 +13,14 @@ from torchpipes.training.outputs import main_output
 from torchpipes.training.randomness import seeded
 from torchpipes.training.streams import Reader
 
-_SAMPLED_ROWS = 32
+_SAMPLED_ROWS, _MAX_SEARCHED_ROWS = 32, 2048
 
 
 def check_padding(reader: Reader, network: torch.nn.Module, device: torch.device) -> None:
     """Raise if a short row has another output beside a long one than beside itself."""
-    positions = reader.spread(_SAMPLED_ROWS)
-    for id in reader.lazy:
-        if (lengths := reader.lengths(id, positions)) is None:
-            continue
-        short, long = int(lengths.argmin()), int(lengths.argmax())
-        alone, padded = (reader.read(0, positions[[short, other]]) for other in (short, long))
+    for id in (id for id, one in reader.lazy.items() if one.is_padded):
+        short, long = _short_and_long(reader, id)
+        alone, padded = (reader.read(0, np.array([short, other])) for other in (short, long))
         # The row's values are taken from one read, since augmentation draws anew.
         for original, copy in zip(alone, padded, strict=True):
             if any(size > room for size, room in zip(original.shape, copy.shape, strict=True)):
@@ -39,6 +37,18 @@ def check_padding(reader: Reader, network: torch.nn.Module, device: torch.device
                 'its batch. Give a layer of your own nn("sequence_mask") as a second input. To sum a sequence up, '
                 'use nn("mean"), nn("max"), or return_sequences=False in a recurrent layer.'
             )
+
+
+def _short_and_long(reader: Reader, id: str) -> tuple[int, int]:
+    """Two rows of different lengths. That can take a search, where most were cut to one length."""
+    positions = np.random.default_rng(0).permutation(len(reader))[:_MAX_SEARCHED_ROWS]
+    by_length: dict[int, int] = {}
+    for start in range(0, len(positions), _SAMPLED_ROWS):
+        some = positions[start : start + _SAMPLED_ROWS]
+        by_length.update(zip(reader.lengths(id, some), some.tolist(), strict=True))
+        if len(by_length) > 1:
+            break
+    return by_length[min(by_length)], by_length[max(by_length)]
 
 
 def _outputs(network: torch.nn.Module, inputs: Sequence[Tensor], device: torch.device) -> dict[str, Tensor]:

@@ -17,14 +17,14 @@ from torch import Tensor
 from torchpipes.data.column import Array
 from torchpipes.data.lazy.input import LENGTHS, LazyInput
 from torchpipes.data.lazy.loader import Loader, Rows
-from torchpipes.data.lazy.sources import ArraySource, ListSource, Shared, Source
+from torchpipes.data.lazy.sources import BYTES_PER_READ, ArraySource, ListSource, Shared, Source
 from torchpipes.data.task import Task
 from torchpipes.errors import Error
 from torchpipes.training.randomness import draws_from_generators, seed_for, seeded
 
 MAX_KEPT_BYTES = 2**30  # of one column, under tensor_dataset="auto"
 
-_FIRST_ROWS, _BYTES_PER_READ, _MAX_ROWS_PER_READ = 8, 2**24, 1024
+_FIRST_ROWS, _MAX_ROWS_PER_READ = 8, 1024
 
 Request = tuple[int, Array]  # a seed, and the positions of a batch's rows
 
@@ -41,6 +41,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         inputs = {id: task.inputs[id] for id in dict.fromkeys(id.removesuffix(LENGTHS) for id in input_ids)}
         self.lazy = {id: one for id, one in inputs.items() if isinstance(one, LazyInput)}
         self.tensors = {id: one.read(0, task.nrow) for id, one in inputs.items() if id not in self.lazy}
+        self.beside = {id: one.beside.read(0, task.nrow) for id, one in self.lazy.items() if one.beside is not None}
 
     def read(self, seed: int, positions: Array) -> tuple[Tensor, ...]:
         """The inputs for some rows. All random draws follow from the seed."""
@@ -49,6 +50,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         with seeded(seed), torch.no_grad():
             for id, one in self.lazy.items():
                 found[id], found[id + LENGTHS] = one.batch(positions, self._namer(one, positions), shared)
+        found |= {id: torch.cat([found[id], numbers[positions]], 1) for id, numbers in self.beside.items()}
         return tuple(found[id] for id in self._input_ids)
 
     def __len__(self) -> int:
@@ -62,11 +64,13 @@ class Reader(torch.utils.data.Dataset[Any]):
         """The positions of some rows from the first to the last."""
         return np.linspace(0, len(self) - 1, min(n_rows, len(self)), dtype=np.int64)
 
-    def lengths(self, id: str, positions: Array) -> Tensor | None:
-        """The lengths of some rows of one input, if it is padded."""
+    def lengths(self, id: str, positions: Array) -> list[int]:
+        """The lengths of some rows of a padded input."""
         one = self.lazy[id]
         with seeded(0), torch.no_grad():
-            return one.batch(positions, self._namer(one, positions), {})[1] if one.is_padded else None
+            return [
+                len(torch.atleast_1d(row)) for row in one.loader.read(one.ids(positions), self._namer(one, positions))
+            ]
 
     def __getitem__(self, request: Request) -> tuple[Tensor, ...] | Error:
         try:
@@ -77,7 +81,7 @@ class Reader(torch.utils.data.Dataset[Any]):
     def keeping(self, max_bytes: float) -> Reader:
         """The reader with all in memory that fits and never changes: a column up to its first random step."""
         kept = copy.copy(self)
-        kept.lazy, kept.tensors = dict(self.lazy), dict(self.tensors)
+        kept.lazy, kept.tensors, kept.beside = dict(self.lazy), dict(self.tensors), dict(self.beside)
         for id, one in self.lazy.items():
             fixed, later = one.loader.split()
             is_in_memory = isinstance(fixed.source, ArraySource | ListSource) and not fixed.steps
@@ -86,7 +90,7 @@ class Reader(torch.utils.data.Dataset[Any]):
                 continue
             source = self._loaded(one, fixed, is_whole, max_bytes)
             if isinstance(source, Tensor):
-                kept.tensors[id] = source
+                kept.tensors[id] = torch.cat([source, kept.beside.pop(id)], 1) if id in self.beside else source
                 del kept.lazy[id]
             elif source is not None:
                 loader = Loader(source, later, fixed.stage)
@@ -117,7 +121,7 @@ class Reader(torch.utils.data.Dataset[Any]):
             store.add(rows)
             if n_read == n_rows:
                 return store.whole if is_whole else store.as_source()
-            rows = read(n_read, min(_BYTES_PER_READ * n_read // max(n_bytes, 1) + 1, _MAX_ROWS_PER_READ))
+            rows = read(n_read, min(BYTES_PER_READ * n_read // max(n_bytes, 1) + 1, _MAX_ROWS_PER_READ))
 
     def _namer(self, one: LazyInput, positions: Array) -> Callable[[int], str]:
         def name_row(number: int) -> str:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.extensions import ExtensionArray
 from torch import Tensor
 
 from torchpipes.data.column import MISSING
@@ -18,6 +21,7 @@ from torchpipes.data.lazy.sources import (
     IMAGE_CHANNELS,
     ArraySource,
     DatasetSource,
+    FileSource,
     ImageSource,
     ListSource,
     RowShape,
@@ -34,26 +38,35 @@ def as_lazy_tensor(
     *,
     key: int | str | None = None,
     mode: Literal["RGB", "L", "RGBA"] = "RGB",
-) -> LazyTensor:
+) -> Any:
     """A column for a frame, with one tensor a row. Nothing is loaded or copied from files, arrays and datasets.
+
+    A Series gives a Series with its index, and all else gives a pandas array.
 
     Args:
         data: A tensor or an array, whose first axis is the rows; the path of a `.npy` file, which is
-            memory-mapped; a list of image paths; a list of sequences; or a map-style torch `Dataset`.
+            memory-mapped; a list of paths, of images or of `.npy` files; a list of sequences;
+            or a map-style torch `Dataset`.
         shape: `(None, ...)`, where the data do not tell it. None on axis 1 declares sequences of any length.
         key: The element of a dataset's items. By default the item itself, or the first of a tuple.
         mode: The channels that image files are converted to.
     """
-    data = data.array if is_lazy_tensor(data) and isinstance(data, pd.Series) else data
-    if isinstance(data, LazyTensor) and shape is None:
-        return data.copy()
     if mode not in IMAGE_CHANNELS:
         raise ParamError(f"mode must be one of {listing(IMAGE_CHANNELS)}, got {mode!r}.")
-    is_dataset = isinstance(data, torch.utils.data.Dataset)
-    if key is not None and not is_dataset:
+    if key is not None and not isinstance(data, torch.utils.data.Dataset):
         raise ParamError(f"key= picks from the items of a torch Dataset, but this is a {type(data).__name__}.")
-    is_missing = None
-    if is_dataset:
+    column = _column(data, key, mode)
+    if shape is not None:
+        source = copy.copy(column.loader.source)
+        source.shape = _declared(shape, source.shape)
+        column.loader = replace(column.loader, source=source)
+    return pd.Series(column, data.index, name=data.name) if isinstance(data, pd.Series) else column
+
+
+def _column(data: Any, key: int | str | None, mode: str) -> LazyTensor:
+    if is_lazy_tensor(data):
+        return _lazy_array(data).copy()
+    if isinstance(data, torch.utils.data.Dataset):
         source = _from_dataset(data, key)
     elif isinstance(data, str | os.PathLike):
         source = _from_file(os.fspath(data))
@@ -61,18 +74,14 @@ def as_lazy_tensor(
         source = _from_array((data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))
     elif isinstance(data, np.ndarray) and (data.ndim != 1 or data.dtype.kind not in "OUT"):
         source = _from_array(data)
-    elif isinstance(data, list | tuple | np.ndarray | pd.Series | pd.Index):
-        is_missing = np.array([pd.api.types.is_scalar(cell) and pd.isna(cell) for cell in data], bool)
-        source = _from_cells([cell for cell, lacks in zip(data, is_missing, strict=True) if not lacks], mode)
+    elif isinstance(data, list | tuple | np.ndarray | pd.Series | pd.Index | ExtensionArray | Iterator):
+        return _from_cells(list(data), mode)
     else:
         raise DataError(
-            "as_lazy_tensor takes a tensor, an array, the path of a .npy file, a list of image paths or of "
+            "as_lazy_tensor takes a tensor, an array, the path of a .npy file, a list of paths or of "
             f"sequences, or a torch Dataset, got a {type(data).__name__}."
         )
-    if shape is not None:
-        source.shape = _declared(shape, source.shape)
-    ids = np.arange(len(source)) if is_missing is None else np.where(is_missing, MISSING, (~is_missing).cumsum() - 1)
-    return LazyTensor(Loader(source), ids)
+    return LazyTensor(Loader(source), np.arange(len(source)))
 
 
 def _from_dataset(dataset: Any, key: int | str | None) -> Source:
@@ -96,9 +105,18 @@ def _from_array(array: Any) -> Source:
     return ArraySource(array)
 
 
-def _from_cells(cells: list[Any], mode: str) -> Source:
+def _from_cells(cells: list[Any], mode: str) -> LazyTensor:
+    is_there = np.array([not (pd.api.types.is_scalar(cell) and pd.isna(cell)) for cell in cells], bool)
+    present = [cell for cell, is_kept in zip(cells, is_there, strict=True) if is_kept]
+    if present and all(isinstance(cell, LazyItem) for cell in present):
+        return LazyTensor._from_sequence(cells)
+    return LazyTensor(Loader(_source_of(present, mode)), np.where(is_there, is_there.cumsum() - 1, MISSING))
+
+
+def _source_of(cells: list[Any], mode: str) -> Source:
     if cells and all(isinstance(cell, str | os.PathLike) for cell in cells):
-        return ImageSource([os.path.abspath(path) for path in cells], mode)
+        paths = [os.path.abspath(path) for path in cells]
+        return FileSource(paths) if all(path.endswith(".npy") for path in paths) else ImageSource(paths, mode)
     items = []
     for cell in cells:
         try:

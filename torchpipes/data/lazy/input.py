@@ -20,9 +20,18 @@ LENGTHS = "__lengths"  # after an input's id, it is the id of the rows' lengths
 
 @dataclass(frozen=True, eq=False)
 class LazyInput(Input):
-    """One lazy column, whose rows have `shape`. If its first size is None, they are padded with zeros."""
+    """One lazy column, whose rows have `shape`. If its first size is None, they are padded with zeros.
+
+    Any further columns are numbers, which follow its values on axis 1.
+
+    Attributes:
+        takes_bytes: The rows were bytes in training, so other whole numbers would come in on another scale.
+        n_codes: The size of the embedding that reads the rows.
+    """
 
     shape: RowShape
+    takes_bytes: bool = False
+    n_codes: int | None = None
 
     @property
     def name(self) -> str:
@@ -41,8 +50,14 @@ class LazyInput(Input):
     def is_padded(self) -> bool:
         return self.shape[:1] == (None,)
 
+    @property
+    def beside(self) -> Input | None:
+        """The further columns, if there are any."""
+        return Input(dict(list(self.columns.items())[1:]), self.dtype) if len(self.columns) > 1 else None
+
     def read(self, start: int, stop: int) -> Tensor:
-        return self.batch(np.arange(start, stop), lambda position: f"The row {start + position}", {})[0]
+        values = self.batch(np.arange(start, stop), lambda position: f"The row {start + position}", {})[0]
+        return values if self.beside is None else torch.cat([values, self.beside.read(start, stop)], 1)
 
     def ids(self, positions: Array) -> Array:
         """The items of the rows at these positions."""
@@ -50,7 +65,7 @@ class LazyInput(Input):
         return column.data[positions if column.rows is None else column.rows[positions]]
 
     def batch(self, positions: Array, name_row: Callable[[int], str], shared: Shared) -> tuple[Tensor, Tensor | None]:
-        """Some rows as the network takes them, and their lengths if they are padded."""
+        """Some rows of the lazy column as the network takes them, and their lengths if they are padded."""
         return self.joined(self.loader.read(self.ids(positions), name_row, shared), name_row)
 
     def joined(self, rows: Rows, name_row: Callable[[int], str]) -> tuple[Tensor, Tensor | None]:
@@ -59,6 +74,11 @@ class LazyInput(Input):
         self._check(shapes, name_row)
         if isinstance(rows, list):
             rows = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        if self.takes_bytes and rows.dtype != torch.uint8 and not rows.is_floating_point():
+            raise DataError(
+                f"{name_row(0)} holds {rows.dtype} values, but the network was trained on bytes, which are scaled "
+                "to 0 to 1. Convert the data to uint8."
+            )
         if self.dtype.is_floating_point:
             rows = as_floats(rows)
         elif rows.is_floating_point():
@@ -69,6 +89,11 @@ class LazyInput(Input):
                 f"{name_row(int(finite.int().argmin()))} has values that are missing, infinite, or too large for "
                 "float32. Drop the row, or replace them in a step from pipeop_preproc_torch."
             )
+        if self.n_codes is not None and (is_unknown := (values < 0) | (values >= self.n_codes)).any():
+            raise DataError(
+                f"{name_row(int(is_unknown.nonzero()[0, 0]))} has the code {int(values[is_unknown][0])}, but the "
+                f"embedding has 0 to {self.n_codes - 1}. Raise num_embeddings, or give all unknown tokens one code."
+            )
         return values, torch.tensor([shape[0] for shape in shapes]) if self.is_padded else None
 
     def _check(self, shapes: list[torch.Size], name_row: Callable[[int], str]) -> None:
@@ -77,11 +102,16 @@ class LazyInput(Input):
             if not shape.numel():
                 raise DataError(f"{name_row(shapes.index(shape))} is empty. Drop such rows.")
             if not fits(shape, wanted):
-                is_sequence = fits(shape[1:], wanted[1:]) and len(shape) < 3
-                fix = (
-                    f"For sequences of any length, pass shape={(None, None, *wanted[1:])} to the ingress op."
-                    if is_sequence
-                    else 'For images, put po("trafo_resize", size=(height, width)) before the ingress op.'
-                )
+                fix = _fix_for(shape, wanted)
                 raise DataError(f"{name_row(shapes.index(shape))} has the shape {tuple(shape)}, not {wanted}. {fix}")
             wanted = (None, *shape[1:]) if self.is_padded else tuple(shape)  # the rows of one batch must agree
+
+
+def _fix_for(shape: torch.Size, wanted: RowShape) -> str:
+    if len(shape) != len(wanted):
+        return "All rows need the axes of the first training row."
+    if len(shape) > 2:
+        return 'For images, put po("trafo_resize", size=(height, width)) before the ingress op.'
+    if fits(shape[1:], wanted[1:]):
+        return f"For sequences of any length, pass shape={(None, None, *wanted[1:])} to the ingress op."
+    return "Only a row's first axis is padded, so sequences need the shape (length, features)."

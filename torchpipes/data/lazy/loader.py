@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -68,10 +69,20 @@ class Loader:
     @property
     def shape(self) -> RowShape | None:
         """The shape of one row, as far as it is known without reading."""
-        shape = self.source.shape
+        return self.shape_after(self.source.shape)
+
+    def shape_after(self, shape: RowShape | None) -> RowShape | None:
+        """What the steps' rules make of an item's shape."""
         for step in self.active_steps:
             shape = None if shape is None else step.shape_rule(shape)
         return shape
+
+    def checksum(self, ids: Array) -> str:
+        """Of these items as they are stored, before any step. The items of a dataset are left out."""
+        total = 0
+        for buffer in self.source.stored_bytes(ids[ids != MISSING]):
+            total = zlib.crc32(buffer, total)
+        return f"{total:08x}"
 
     def split(self) -> tuple[Loader, tuple[Step, ...]]:
         """The loader up to its first random step, and the steps from there on."""
@@ -106,9 +117,10 @@ class Loader:
             rows: Rows = found
             later = (*fixed.steps, *later)
         else:  # one by one, so that only one image at a time has its full size
-            for step in fixed.steps:
+            n_more = int(bool(later) and later[0].rowwise)  # with any more, the order of the draws would change
+            for step in (*fixed.steps, *later[:n_more]):
                 found = map(step.on_row, found)
-            rows = gathered(found)
+            rows, later = gathered(found), later[n_more:]
         for step in later:
             rows = step(rows)
         return rows
@@ -122,6 +134,7 @@ class JoinedSource(Source):
         self.starts = np.cumsum([0, *(len(part.source) for part in parts)])
         self.shape = common_shape([part.shape for part in parts])
         self.is_mapped = any(part.source.is_mapped for part in parts)
+        self.is_opaque = any(part.source.is_opaque for part in parts)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -132,6 +145,10 @@ class JoinedSource(Source):
     def describe(self, id: int) -> str:
         part, own = self._found(id)
         return part.source.describe(own)
+
+    def stored_bytes(self, ids: Array) -> Iterator[Any]:
+        for part, own in map(self._found, ids.tolist()):
+            yield from part.source.stored_bytes(np.array([own]))
 
     def _found(self, id: int) -> tuple[Loader, int]:
         number = int(self.starts.searchsorted(id, "right")) - 1

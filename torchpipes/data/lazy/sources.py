@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +20,7 @@ RowShape: TypeAlias = tuple[int | None, ...]  # without the batch axis
 Shared: TypeAlias = dict[Any, Any]  # what the columns of one batch read once for all
 
 IMAGE_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
+BYTES_PER_READ = 2**24
 
 
 class Source:
@@ -25,6 +28,7 @@ class Source:
 
     shape: RowShape | None = None
     is_mapped = False  # the operating system keeps of it in memory what fits
+    is_opaque = False  # its items come from the user's code, so `stored_bytes` lacks them
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -36,6 +40,10 @@ class Source:
     def describe(self, id: int) -> str:
         """An item as an error names it."""
         return f"item {id}"
+
+    def stored_bytes(self, ids: Array) -> Iterator[Any]:
+        """Buffers with some items as they are stored, which is cheaper than reading them and alike on any machine."""
+        return iter(())
 
 
 class ArraySource(Source):
@@ -56,12 +64,21 @@ class ArraySource(Source):
     def describe(self, id: int) -> str:
         return f"item {id}" if self._file is None else f"item {id} of {self._file.filename}"
 
+    def stored_bytes(self, ids: Array) -> Iterator[Any]:
+        n_rows = 1 + BYTES_PER_READ // (1 + self._array[:1].nbytes)
+        return (self.read(ids[start : start + n_rows], {}).numpy() for start in range(0, len(ids), n_rows))
+
+    def __copy__(self) -> ArraySource:
+        twin = ArraySource(self._array)  # `__reduce__` would map the file again
+        twin.shape = self.shape
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
-        array, file = self._array, self._file
+        array, file, declared = self._array, self._file, {"shape": self.shape}
         if file is None or file.filename is None or file.mode == "c":  # its changes are not in the file
-            return ArraySource, (array,)
+            return ArraySource, (array,), declared
         offset = file.offset + array.ctypes.data - file.ctypes.data
-        return _mapped_again, (file.filename, array.shape, array.dtype, offset, array.strides)
+        return _mapped_again, (file.filename, array.shape, array.dtype, offset, array.strides), declared
 
 
 def _mapped_file(array: Any) -> np.memmap[Any, Any] | None:
@@ -90,9 +107,16 @@ class ListSource(Source):
     def read(self, ids: Array, shared: Shared) -> Iterator[Tensor]:
         return (self._items[id].clone() for id in ids.tolist())
 
+    def stored_bytes(self, ids: Array) -> Iterator[Any]:
+        for item in self.read(ids, {}):
+            yield np.array(item.shape, np.int64)
+            yield item.flatten().view(torch.uint8).numpy()
+
 
 class DatasetSource(Source):
     """One element of each item of a map-style dataset."""
+
+    is_opaque = True
 
     def __init__(self, dataset: Any, key: int | str | None) -> None:
         self._dataset, self._key = dataset, key
@@ -117,13 +141,11 @@ class DatasetSource(Source):
         return item[0] if isinstance(item, tuple) else item
 
 
-class ImageSource(Source):
-    """Image files as `(channels, height, width)`, turned upright as their EXIF data say."""
+class FileSource(Source):
+    """One `.npy` file for each item."""
 
-    def __init__(self, paths: Sequence[str], mode: str) -> None:
-        self._paths, self._mode = np.array(paths, np.dtypes.StringDType()), mode
-        self.shape = (IMAGE_CHANNELS[mode], None, None)
-        require("PIL", "Reading images")
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._paths = np.array(paths, np.dtypes.StringDType())
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -133,6 +155,23 @@ class ImageSource(Source):
 
     def describe(self, id: int) -> str:
         return f"the file {self._paths[id]}"
+
+    def stored_bytes(self, ids: Array) -> Iterator[Any]:
+        for path in self._paths[ids]:
+            with suppress(OSError):  # reading reports it, with its row
+                yield Path(path).read_bytes()
+
+    def _decoded(self, path: str) -> Tensor:
+        return as_tensor(np.load(path, allow_pickle=False))
+
+
+class ImageSource(FileSource):
+    """Image files as `(channels, height, width)`, turned upright as their EXIF data say."""
+
+    def __init__(self, paths: Sequence[str], mode: str) -> None:
+        super().__init__(paths)
+        self._mode, self.shape = mode, (IMAGE_CHANNELS[mode], None, None)
+        require("PIL", "Reading images")
 
     def _decoded(self, path: str) -> Tensor:
         from PIL import Image, ImageOps

@@ -8,7 +8,7 @@ from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
 from torchpipes.params.tuning import to_tune
-from torchpipes.pipeops.layers.backbone import MODEL, facts_of
+from torchpipes.pipeops.layers.backbone import MODEL, NORMALIZE, facts_of
 from torchpipes.pipeops.transforms.images import ImageSize, pair
 from torchpipes.registry.lookups import mlr_learners, nn, po
 
@@ -36,6 +36,7 @@ class _FineTuning(Preset):
     class Params(params.Params):
         model: str = MODEL
         pretrained: bool = True
+        normalize: bool = NORMALIZE
         size: ImageSize | Literal["auto"] | None = Field(
             "auto", description='What images are resized to. "auto": the size that the model was trained on.'
         )
@@ -43,7 +44,7 @@ class _FineTuning(Preset):
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         size = facts_of(param_vals.model).size if param_vals.size == "auto" else param_vals.size
         resizing = [] if size is None else [po("trafo_resize", size=pair(size))]
-        backbone = nn("backbone", model=param_vals.model, pretrained=param_vals.pretrained)
+        backbone = nn("backbone", **{name: param_vals[name] for name in ("model", "pretrained", "normalize")})
         return chain_graphs([*resizing, po("torch_ingress_ltnsr"), backbone, nn("head")])
 
 

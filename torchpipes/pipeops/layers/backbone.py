@@ -1,6 +1,7 @@
 """Image models of torchvision and timm, without their last layer."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,18 +12,24 @@ from torch import Tensor
 from torchpipes import params
 from torchpipes.archive.trust import require_trusted
 from torchpipes.data.lazy.extras import require
-from torchpipes.errors import LoadError, ParamError, ShapeError, suggestion
+from torchpipes.data.lazy.input import LazyInput
+from torchpipes.errors import DataError, LoadError, ParamError, ShapeError, suggestion
+from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import META, only_looks, rehearsal
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import FloatLayer, OptionalTask, builtin, known_size
 from torchpipes.shapes import Shapes, assert_ndim, is_known
+from torchpipes.training.randomness import seeded
 
 MODEL = Field(
     description='A torchvision model, as "resnet18" or "resnet50.IMAGENET1K_V1"; or a timm model, as '
     '"timm/resnet18.a1_in1k" or "local-dir:" and its folder.'
 )
 
+NORMALIZE = Field(True, description="By the mean and deviation that the weights were trained with.")
+
+_LOOKED_AT, _LOWEST, _HIGHEST = 4, -0.5, 2.0  # rows, and what resampling or noise may make of 0 and 1
 _SIDE_HEADS = {"googlenet": ("aux1", "aux2"), "inception_v3": ("AuxLogits",)}
 
 
@@ -126,6 +133,19 @@ class Backbone(torch.nn.Module):
                 layer.training = True
 
 
+def _check_range(images: LazyInput, n_rows: int) -> None:
+    """Published weights give poor features, and no error, for images on another scale."""
+    column = replace(images.column, loader=replace(images.loader, stage="predict"))
+    for row in range(n_rows):
+        with seeded(0), torch.no_grad():
+            low, high = replace(images, columns={images.name: column}).read(row, row + 1).aminmax()
+        if low < _LOWEST or high > _HIGHEST:
+            raise DataError(
+                f"The model takes values from 0 to 1, but an image of {images.name!r} has {low:.3g} to {high:.3g}. "
+                "Store pixels as uint8, or divide them by 255. If they are normalized already, pass normalize=False."
+            )
+
+
 @builtin
 class BackboneLayer(FloatLayer):
     """An image model without its last layer: `(batch, channels, height, width) -> (batch, features)`.
@@ -138,7 +158,7 @@ class BackboneLayer(FloatLayer):
     class Params(params.Params):
         model: str = MODEL
         pretrained: bool = True
-        normalize: bool = Field(True, description="By the mean and deviation that the weights were trained with.")
+        normalize: bool = NORMALIZE
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         shape = shapes_in[0]
@@ -148,6 +168,13 @@ class BackboneLayer(FloatLayer):
         if channels not in (1, facts.channels):
             raise ShapeError(f"{param_vals.model} takes 1 or {facts.channels} channels on axis 1, got {shape}.")
         return [(shape[0], facts.width)]
+
+    def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
+        outputs, task = super()._train(inputs), inputs[0].task
+        images = task and task.inputs.get(inputs[0].source.layer.id)
+        if task and isinstance(images, LazyInput) and self.param_vals.pretrained and self.param_vals.normalize:
+            _check_range(images, min(task.nrow, _LOOKED_AT))
+        return outputs
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         try:

@@ -1,6 +1,7 @@
 """Layers that turn numbers and codes into learned vectors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,7 +9,10 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 
 from torchpipes import params
+from torchpipes.data.lazy.input import LazyInput
+from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, ShapeError
+from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
@@ -47,6 +51,18 @@ class Embedding(PipeOpTorch):
         if padding is not None and not -count <= padding < count:
             raise ParamError(f"{self.id}: padding_idx={padding} is not among the {count} codes.")
         return [(*shapes_in[0], param_vals.embedding_dim)]
+
+    def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
+        [output] = super()._train(inputs)
+        self.state = {**self.state, "source": inputs[0].source.layer.id}
+        return [output if output.task is None else replace(output, task=self._predict([output.task])[0])]
+
+    def _predict(self, inputs: list[Task]) -> list[Task]:
+        """A lazy column that comes straight in learns the number of codes, to name a row that has another."""
+        [task], id = inputs, self.state["source"]
+        if not isinstance(codes := task.inputs.get(id), LazyInput):
+            return inputs
+        return [task.with_input(id, replace(codes, n_codes=self.param_vals.num_embeddings))]
 
 
 class _TokenParams(params.Params):

@@ -22,6 +22,8 @@ Padding = Annotated[
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 Interpolation = Literal["nearest", "nearest-exact", "bilinear", "bicubic"]
 
+_SMALLEST_SIDE = 8  # of what is taken for an image with its channels last
+
 
 def transforms_v2(purpose: str) -> Any:
     return require("torchvision.transforms.v2", purpose)
@@ -44,7 +46,17 @@ class ImageOp(PipeOpPreprocTorch):
         return partial(getattr(v2.functional, self.name), **arguments)
 
     def _shape_out(self, shape: Shape, values: ParamVals) -> ShapeLike:
+        if len(shape) == 3:
+            raise ShapeError(
+                f"Images need the 4 axes (batch, channels, height, width), got {shape}. For gray ones, pass "
+                'array[:, None] to as_lazy_tensor, or put po("trafo_reshape") first.'
+            )
         assert_ndim(shape, min=4)
+        if shape[-1] in (1, 3, 4) and all(is_known(size) and size >= _SMALLEST_SIDE for size in shape[-3:-1]):
+            raise ShapeError(
+                f"The channels must come before the height and the width, but {shape} seems to end with them. Pass "
+                "array.transpose(0, 3, 1, 2) to as_lazy_tensor, or let the dataset give image.transpose(2, 0, 1)."
+            )
         if self.channels and is_known(shape[-3]) and shape[-3] not in self.channels:
             raise ShapeError(f"The images need {' or '.join(map(str, self.channels))} channels, got the shape {shape}.")
         return (*shape[:-3], self._channels_out(shape[-3], values), *self._extent(shape[-2], shape[-1], values))
