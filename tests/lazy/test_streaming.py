@@ -74,7 +74,7 @@ def stored_as(kind, values, folder):
     for path, stored in zip(paths, values, strict=True) if kind == "files" else [(paths[0], values)]:
         np.save(path, stored)
     return {
-        "mapped": lambda: task_of(paths[0]),
+        "mapped": lambda: task_of(tp.as_lazy_tensor(paths[0])),
         "files": lambda: task_of(paths),
         "lists": lambda: task_of(values.tolist()),
         "joined": lambda: task_of([*tp.as_lazy_tensor(values[:9]), *tp.as_lazy_tensor(values[9:])]),
@@ -155,6 +155,13 @@ def test_rows_that_pandas_took_apart_predict_the_same():
     learner = learner_of(epochs=1).train(task := task_of(VALUES))
     rows = pd.DataFrame([row for _, row in task.data().iterrows()])
     assert learner.predict_newdata(rows).prob.equals(learner.predict(task).prob)
+
+
+def test_a_polars_column_but_no_table():
+    pl = pytest.importorskip("polars")  # the vision environment lacks it
+    assert tp.lazy_shape(tp.as_lazy_tensor(pl.Series([[1, 2], [3]]))) == (None, None)
+    with pytest.raises(tp.DataError, match="got a DataFrame"):
+        tp.as_lazy_tensor(pl.DataFrame(VALUES))
 
 
 def test_files_of_arrays_from_a_generator(tmp_path):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.extensions import ExtensionArray
 from torch import Tensor
 
 from torchpipes.data.column import MISSING
@@ -74,7 +73,7 @@ def _column(data: Any, key: int | str | None, mode: str) -> LazyTensor:
         source = _from_array((data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True))
     elif isinstance(data, np.ndarray) and (data.ndim != 1 or data.dtype.kind not in "OUT"):
         source = _from_array(data)
-    elif isinstance(data, list | tuple | np.ndarray | pd.Series | pd.Index | ExtensionArray | Iterator):
+    elif isinstance(data, Iterable) and not isinstance(data, Mapping | Set | bytes) and not _is_table(data):
         return _from_cells(list(data), mode)
     else:
         raise DataError(
@@ -82,6 +81,10 @@ def _column(data: Any, key: int | str | None, mode: str) -> LazyTensor:
             f"sequences, or a torch Dataset, got a {type(data).__name__}."
         )
     return LazyTensor(Loader(source), np.arange(len(source)))
+
+
+def _is_table(data: Any) -> bool:
+    return len(getattr(data, "shape", ())) > 1
 
 
 def _from_dataset(dataset: Any, key: int | str | None) -> Source:
