@@ -42,7 +42,7 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(path):
     data = path.read_bytes()
     for size in [*range(0, len(data), len(data) // 20), len(data) - 1]:
         path.write_bytes(data[:size])
-        with pytest.raises(tp.LoadError, match="cannot be read as a model"):
+        with pytest.raises(tp.LoadError, match="cannot be read as a model: it is cut off"):
             tp.load(path)
 
 

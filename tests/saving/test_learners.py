@@ -117,9 +117,10 @@ def test_a_fresh_process_predicts_the_same_without_importing_scikit_learn(tmp_pa
     tp.save(learner.train(TASKS["classif"]), tmp_path / "model.zip")
     NEW.to_pickle(tmp_path / "new.pkl")
     script = (
-        "import sys, numpy, pandas, torchpipes; folder = sys.argv[1]\n"
+        "import os, sys, numpy, pandas, torchpipes; folder = sys.argv[1]\n"
         "prediction = torchpipes.load(folder + '/model.zip').predict_newdata(pandas.read_pickle(folder + '/new.pkl'))\n"
-        "numpy.save(folder + '/prob.npy', prediction.values); assert 'sklearn' not in sys.modules"
+        "numpy.save(folder + '/prob.npy', prediction.values); assert 'sklearn' not in sys.modules\n"
+        "os._exit(0)"  # spares the time of unloading torch
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "prob.npy"), learner.predict_newdata(NEW).values)

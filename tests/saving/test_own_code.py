@@ -266,6 +266,7 @@ def test_a_new_learner_and_a_new_kind_of_task_need_only_keys(tmp_path):
     ("call", "message"),
     [
         (lambda path: tp.save(path, po("nop")), "and then the path"),
+        (lambda path: tp.save(tp.as_sklearn(learner_with()).fit([[0], [1]], [0, 1]), path), "is its learner_"),
         (lambda path: tp.save(po("nop"), path.parent), "must name a file"),
         (lambda path: tp.save(po("nop"), path / "model.zip"), "folder that exists"),
         (lambda path: tp.save(learner_with().train(TASKS["classif"]).graph_model, path), "Save the learner itself"),

@@ -95,8 +95,13 @@ def read_archive(path: Path, kind: str, version: int, makers: Makers | None = No
             content, tensors = _read_members(archive, kind, version, sealed)
         return decode(content, tensors, makers or {})
     except Exception as error:  # zip, JSON and safetensors each fail in many ways on a damaged file
-        reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        raise LoadError(f"{path} cannot be read as a {kind}: {reason[:1000].rstrip('.')}.") from error
+        raise LoadError(f"{path} cannot be read as a {kind}: {_reason(error)[:1000].rstrip('.')}.") from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, zipfile.BadZipFile):
+        return f"it is cut off, damaged or of another format, such as a pickle ({error})"
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
 
 
 def require_unpacked(archive: zipfile.ZipFile, size: int) -> None:

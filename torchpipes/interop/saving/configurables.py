@@ -103,11 +103,11 @@ class Family:
 
 def with_values(one: Any, values: Fields | None, defaults: Fields | None) -> Any:
     """Set the stored values, and those stored defaults that have changed since."""
-    if values is not None:
-        if values or one.param_set.values:
-            one.param_set.values = values
+    if values is not None and (values or one.param_set.values):
+        one.param_set.values = values
+    if defaults:
         present = one.param_set.get_values()
-        if changed := {n: v for n, v in (defaults or {}).items() if repr(present.get(n, v)) != repr(v)}:
+        if changed := {n: v for n, v in defaults.items() if repr(present.get(n, v)) != repr(v)}:
             one.param_set.set_values(changed)
     return one
 

@@ -41,7 +41,10 @@ def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
     `SaveError`, which says what to register.
     """
     if not isinstance(model, Learner | Graph | PipeOp):
-        raise SaveError(f"save takes a learner, a graph or an op, and then the path; got a {type(model).__name__}.")
+        fix = " This estimator's learner is its learner_." if hasattr(model, "learner_") else ""
+        raise SaveError(
+            f"save takes a learner, a graph or an op, and then the path; got a {type(model).__name__}.{fix}"
+        )
     if isinstance(model, Graph) and any(isinstance(state, FittedNetwork) for state in model.state.values()):
         raise SaveError("This is a learner's trained graph, which lacks the schema. Save the learner itself.")
     target = Path(path).expanduser().resolve()

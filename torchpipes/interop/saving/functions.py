@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def library(name: str) -> dict[str, Any]:
 
 def entries(registry: Registry[Any], first: object = None) -> Iterator[tuple[str, Any]]:
     """A registry's keys and factories, from the likeliest key on, less the plug-ins that fail to load."""
-    for key in [*([first] if isinstance(first, str) and first in registry else []), *registry]:
+    for key in chain([first] if isinstance(first, str) and first in registry else [], registry):
         try:
             yield key, registry[key]
         except RegistryError:

@@ -140,7 +140,7 @@ FORMS = [
         "number",
         (np.integer, np.floating),
         lambda one: {"value": one.item(), "dtype": one.dtype},
-        lambda value, dtype: dtype.type(value),
+        lambda value, dtype: _checked_dtype(dtype).type(value),
     ),
     Form("labels", np.ndarray, _describe_labels, lambda values: np.fromiter(values, object)),
     Form("index", pd.Index, _describe_index, _restore_index),
