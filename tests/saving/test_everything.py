@@ -123,9 +123,9 @@ def test_a_learner_predicts_the_same(key, tmp_path):
     register_functions(arguments := LEARNER_ARGUMENTS.get(name, {}))
     learner = tp.lrn(key, **arguments)
     learner.configure({name: value for name, value in SMALL.items() if name in learner.param_set})
-    assert repr(reloaded(learner, tmp_path).param_set) == repr(learner.param_set)
-    learner.train(TASKS[task_type])
-    assert_same_predictions(learner, reloaded(learner, tmp_path), pd.concat([FRAME, NEW]))
+    loaded = reloaded(learner.train(TASKS[task_type]), tmp_path)
+    assert repr(loaded.param_set) == repr(learner.param_set)
+    assert_same_predictions(learner, loaded, pd.concat([FRAME, NEW]))
 
 
 def test_every_loss_optimizer_callback_measure_and_resampling_keeps_its_key(tmp_path):

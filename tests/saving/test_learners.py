@@ -98,17 +98,20 @@ LEARNERS = {
 }
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+PICKLED = ["branches and blocks", "bag", "tuned", "forest"]
+
+
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in PICKLED])
 def test_a_learner_predicts_and_trains_the_same_after_loading(name, tmp_path):
     assert_survives(LEARNERS[name](), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["branches and blocks", "bag", "tuned", "forest"])
-def test_pickle_joblib_and_deepcopy_work_on_trained_and_loaded_learners(name, tmp_path):
-    learner = LEARNERS[name]().train(TASKS["classif"])
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_learner_survives_pickle_joblib_and_deepcopy_too(name, tmp_path):
+    loaded = assert_survives(learner := LEARNERS[name](), tmp_path)
     joblib.dump(learner, tmp_path / "model.joblib")
     assert_same_predictions(learner, joblib.load(tmp_path / "model.joblib"))
-    for one in (learner, reloaded(learner, tmp_path)):
+    for one in (learner, loaded):
         assert_same_predictions(learner, pickle.loads(pickle.dumps(copy.deepcopy(one))))
 
 
