@@ -41,10 +41,10 @@ def mixed_learner(task_type, width=256, **values):
     return tp.as_learner(graph)
 
 
-def read(folder, table):
+def read(folder, table, seed=0, n_rows=MAX_ROWS):
     """The frame, and the rows to use in a shuffled order."""
     frame = pd.read_csv(folder / table["file"], keep_default_na=False, na_values=[""])
-    return frame, np.random.RandomState(0).permutation(len(frame))[:MAX_ROWS]
+    return frame, np.random.RandomState(seed).permutation(len(frame))[:n_rows]
 
 
 def task_of(frame, table):

@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from itertools import chain
 
 
 def medians(rivals, repeats):
@@ -20,6 +21,6 @@ def medians(rivals, repeats):
 
 def print_table(header, rows):
     """Print rows as a Markdown table."""
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
     print()

@@ -1,14 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.special
 import torch
 from sklearn.linear_model import Ridge
 
 import torchpipes as tp
 from tests.interop.onnx_support import inputs_for, metadata_of, new_rows, session_of, table
 from torchpipes import lrn, nn, po, ppl, tsk
-from torchpipes.evaluation.bagging import Bagging
 
 FRAME = table()
 REGRESSION = tp.as_task_regr(FRAME.assign(y=1e6 + 1000 * FRAME["y"]), "y")
@@ -22,7 +20,7 @@ SMALL = {
     "d_block": 8,
     "d_token": 8,
     "k": 2,
-    "folds": 2,
+    "n_members": 2,
     "seed": 1,
 }
 NOT_TABULAR = ("torchpipes.learners.presets.module", "torchpipes.learners.presets.vision")
@@ -60,19 +58,10 @@ def test_every_tabular_preset(name, export, caplog):
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 
 
-class Calibrated(Bagging):
-    temperature = 0.6
-
-    def _predict(self, data):
-        prediction = super()._predict(data)
-        prediction.values = scipy.special.softmax(np.log(prediction.values) / self.temperature, axis=1)
-        return prediction
-
-
-def test_a_tuned_calibrated_bag_with_a_threshold_and_the_first_class_positive(export):
+def test_a_tuned_bag_with_a_threshold_and_the_first_class_positive(export):
     task = tp.as_task_classif(FRAME.assign(y=FRAME["y"] > 1), "y", positive=False)
     member = tp.as_learner(LINEAR >> po("torch_model_classif"), epochs=1, threshold=0.4, opt__lr=tp.to_tune([0.01]))
-    learner = tp.auto_tuner(Calibrated(member, folds=2), "holdout", n_evals=1, seed=1).train(task)
+    learner = tp.auto_tuner(tp.bagging(member, folds=2), "holdout", n_evals=1, seed=1).train(task)
     assert learner.predict_newdata(new_rows()).prob[False].between(0.4, 0.5).any()
     assert metadata_of(export(learner))["classes"] == [False, True]
 

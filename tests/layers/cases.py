@@ -252,6 +252,7 @@ CASES = [
     Case("pbld_embedding", {}, [ROWS], lambda m, x: torch.dstack([by_feature(m, (angles(m, x) + m.phases).cos()), x])),
     Case("piecewise_linear_encoding", {"n_bins": 5}, [ROWS], bin_shares),
     Case("piecewise_linear_embedding", {"n_bins": 5, "d_embedding": 3}, [ROWS], lambda m, x: by_feature(m, bin_shares(m, x)) + x[..., None] * m.direction),
+    Case("ramp_linear", {"out_features": 3, "n_ramps": 9}, [ROWS], lambda m, x: ((x[:, m.sources] * m.slopes + m.offsets).clip(m.lows, m.highs) * m.scale[m.sources]) @ m.weight + m.bias),
     Case("ensemble_scale", {"k": 3}, [ROWS, CUBES], lambda m, a, b: torch.einsum("bf,kf->bkf", torch.hstack([a, b.flatten(1)]), m.weight)),
     Case("batch_ensemble_linear", {"out_features": 5}, [CUBES], lambda m, x: torch.einsum("bki,ki,oi,ko->bko", x, m.input_scale, m.weight, m.output_scale) + m.bias),
     Case("ensemble_head", {}, [CUBES], by_feature),

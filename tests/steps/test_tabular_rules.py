@@ -23,6 +23,7 @@ LAYERS = [
     nn("periodic_embedding", d_embedding=3, n_frequencies=2, frequency_init_scale=0.3, lite=True),
     nn("pbld_embedding", n_frequencies=3),
     *BINNED,
+    nn("ramp_linear", out_features=3, n_ramps=9),
 ]
 every_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.id)
 

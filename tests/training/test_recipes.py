@@ -59,7 +59,9 @@ def test_scaled_adamw_equals_groups_written_by_hand():
         ]
 
     shared = {"lr": 0.1, "weight_decay": 0.5}
-    scaled = t_opt("adamw_scaled", lr_factors={"*.bias": 0.1}, no_decay=["*.bias"], by_fan_in=["linear.w*"], **shared)
+    scaled = t_opt(
+        "adamw_scaled", lr_factors={"*.bias": 0.1}, decay_factors={"*.bias": 0}, by_fan_in=["linear.w*"], **shared
+    )
     assert_same_fit(
         fit(hidden(), optimizer=scaled), fit(hidden(), optimizer=t_opt("adamw", param_groups=groups, **shared))
     )

@@ -13,6 +13,7 @@ SMALL = {
     "tab_resnet": {"n_blocks": 1, "d_block": 8, "dropout1": 0},
     "ft_transformer": {"n_blocks": 2, "d_token": 4, "attention_n_heads": 2, "attention_dropout": 0, "ffn_dropout": 0},
     "tabm": {"k": 3, "n_blocks": 2, "d_block": 8, "dropout": 0},
+    "ramp_mlp": {"neurons": 8, "n_ramps": 12, "eval_freq": 1},
     "realmlp": {"n_layers": 2, "neurons": 8, "p": 0},
 }
 every_preset = pytest.mark.parametrize("name", SMALL)

@@ -220,7 +220,13 @@ class _Builtin(Measure):
 class ClassificationError(_Builtin):
     """The share of wrong responses."""
 
-    default_id, metric, minimize = "classif.ce", "zero_one_loss", True
+    default_id, minimize = "classif.ce", True
+
+    def _score(self, prediction: Any) -> float:
+        # It picks epochs, where scikit-learn's checks and its import would cost more than the validation.
+        task = prediction.task
+        truth = task.known_class_codes() if task.is_binary else task.class_codes()
+        return float(np.average(truth != prediction.response_codes(), weights=task.weights))
 
 
 class Accuracy(_Builtin):
@@ -270,7 +276,13 @@ class Auc(_Builtin):
 class Brier(_Builtin):
     """The squared error of the positive class's probability, or the sum over more than two classes."""
 
-    default_id, metric, minimize, predict_type = "classif.brier", "brier_score_loss", True, "prob"
+    default_id, minimize, predict_type = "classif.brier", True, "prob"
+
+    def _score(self, prediction: Any) -> float:
+        # scikit-learn's takes no class probabilities as the truth, and is too slow for every epoch of a small fit.
+        task, prob = prediction.task, prediction.values
+        by_row = 1 - 2 * task.weigh_by_class(prob) + np.einsum("ij,ij->i", prob, prob)
+        return float(np.average(by_row, weights=task.weights) / (1 + task.is_binary))
 
 
 class _PerClass(_Builtin):

@@ -74,6 +74,13 @@ def split_positions(task: Task, ratios: list[float], rng: np.random.Generator) -
     return [np.flatnonzero(part_of_unit[units.of_row] == part) for part in range(n_parts)]
 
 
+def at_most(count: int, n_rows: int) -> Array:
+    """The positions of all rows, or of a fixed sample. Even steps would miss much of a column that has a period."""
+    if n_rows <= count:
+        return np.arange(n_rows)
+    return np.sort(np.random.default_rng(0).choice(n_rows, count, replace=False))
+
+
 def _sorted_at_random(keys: Array, rng: np.random.Generator) -> Array:
     """The order that sorts `keys`, with equal ones shuffled."""
     shuffled = rng.permutation(len(keys))

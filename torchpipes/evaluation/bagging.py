@@ -1,6 +1,7 @@
 """A learner whose members train on the folds of a cross-validation, and predict together."""
 
 import copy
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,10 @@ import pydantic
 from torchpipes import params
 from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction
+from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
-from torchpipes.evaluation.fits import requests_for
+from torchpipes.evaluation.fits import Fit, Request, requests_for
 from torchpipes.evaluation.resampling import to_learner
 from torchpipes.evaluation.runner import Runner
 from torchpipes.learners.learner import Learner
@@ -19,9 +21,21 @@ from torchpipes.learners.wrapper import Wrapper
 from torchpipes.registry.lookups import rsmp
 
 
-class _Bag(NamedTuple):
+class Bag(NamedTuple):
+    """What a bag keeps of training."""
+
     members: list[Learner]
     out_of_fold: Prediction | None  # a saved file holds no rows
+
+    @classmethod
+    def of(cls, task: Task, splits: Sequence[Split], fits: Sequence[Fit]) -> "Bag":
+        """From the finished fits of some splits."""
+        predictions = [fit.prediction for fit in fits if fit.prediction is not None]
+        tested = [split.test for split in splits]
+        held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, np.concatenate(tested))))
+        values = _mean_by_row(tested, predictions, held_out.row_ids)
+        members = [fit.learner for fit in fits if fit.learner is not None]
+        return cls(members, with_values(predictions[0], held_out, values))
 
 
 class Bagging(Wrapper):
@@ -41,7 +55,7 @@ class Bagging(Wrapper):
 
     @property
     def oof_prediction(self) -> Prediction:
-        """For each training row, the prediction of the members that did not train on it."""
+        """For each training row that was held out, the prediction of the members that did not train on it."""
         prediction: Prediction | None = self._fit_result().out_of_fold
         if prediction is None:
             raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
@@ -53,26 +67,25 @@ class Bagging(Wrapper):
     def _make_parts(self) -> dict[str, Any]:
         return {"": self.config.learner.clone()}
 
-    def _fit(self, task: Task, seed: int) -> _Bag:
+    def _fit(self, task: Task, seed: int) -> Bag:
         config, member = self.config, self._parts[""].clone(seed="random")  # each gets a seed of its own
         splits = rsmp("repeated_cv", folds=config.folds, repeats=config.repeats).split(task, seed)
-        runner = Runner(config.n_jobs, config.stack, member.param_set.values.get("progress"), keeps_models=True)
-        members, predictions = [], []
-        for number, fit in enumerate(runner.run(requests_for(member, task, splits, seed), "bagging")):
+        return Bag.of(task, splits, self._trained_members(requests_for(member, task, splits, seed)))
+
+    def _trained_members(self, requests: Sequence[Request]) -> list[Fit]:
+        progress = self.param_set.values.get("progress")
+        fits = Runner(self.config.n_jobs, self.config.stack, progress, keeps_models=True).run(requests, "bagging")
+        for number, fit in enumerate(fits):
             if fit.error is not None:
                 fit.error.add_note(f"This happened in member {number} of the bag.")
                 raise fit.error
-            assert fit.learner is not None and fit.prediction is not None
-            members.append(fit.learner)
-            predictions.append(fit.prediction)
-        values = _mean_by_row([split.test for split in splits], predictions, task.row_ids)
-        return _Bag(members, _like(predictions[0], task.without_features(), values))
+        return fits
 
     def _predict(self, data: Any) -> Prediction:
         first, *others = self.members
         prediction = first.predict_newdata(data)
         total = sum((member.predict_newdata(data).values for member in others), prediction.values)
-        return _like(prediction, prediction.task, total / (len(others) + 1))
+        return with_values(prediction, prediction.task, total / (len(others) + 1))
 
 
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
@@ -91,7 +104,7 @@ def _mean_by_row(tested: list[Array], predictions: list[Prediction], row_ids: Ar
     return np.asarray((totals[row_ids].T / np.bincount(ids)[row_ids]).T)
 
 
-def _like(prediction: Prediction, task: Task, values: Any) -> Prediction:
+def with_values(prediction: Prediction, task: Task, values: Any) -> Prediction:
     """A prediction of the same kind, and with the same threshold."""
     twin = copy.copy(prediction)
     twin.task, twin.values = task, values

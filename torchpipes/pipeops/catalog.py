@@ -14,6 +14,7 @@ from torchpipes.pipeops.layers import (
     normalization,
     numeric,
     padding,
+    ramps,
     recurrent,
     tokens,
     windows,
@@ -35,6 +36,7 @@ from torchpipes.pipeops.transforms import augmentation, custom, trafos
 FAMILIES = {
     "Ingress": ingress,
     "Dense layers": dense,
+    "Ramps": ramps,
     "Activations": activations,
     "Normalization": normalization,
     "Convolution and pooling": windows,

@@ -26,13 +26,13 @@ T = TypeVar("T", bound="Configurable")
 
 mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
-mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.presets", "Learner")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.evaluation.auto", "Learner")
 mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
 mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
 mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses", "TorchLoss")
 mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
-    "optimizers", "torchpipes.training.scaled_adam", "TorchOptimizer"
+    "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
 # Functions and classes, which a saved file names by their keys.

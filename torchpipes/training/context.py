@@ -85,7 +85,7 @@ class Context:
         self.loss: torch.Tensor | None = None
         self.last_scores_train: dict[str, float] | None = None
         self.last_scores_valid: dict[str, float] | None = None
-        self.terminate = self.has_stepped = False
+        self.terminate = self.stops_after_step = self.has_stepped = False
         self.step_description = ""
         self.draws: AbstractContextManager[None] = nullcontext()
         self.records: list[dict[str, float]] = []
@@ -137,6 +137,10 @@ class Context:
         self.step += 1
         self.global_step += 1
         self.has_stepped = True
+
+    def stop_after_step(self) -> None:
+        """Make this step the last. Its epoch is validated and recorded as it stands. A stack finishes the epoch."""
+        self.stops_after_step, self.total_epochs = True, self.epoch
 
     def fire(self, stage: str) -> None:
         """Run the callbacks of a stage."""

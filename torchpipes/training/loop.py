@@ -171,6 +171,9 @@ def _finish_epoch(ctx: Context, step: PlainStep, updates: Sequence[Update], n_do
     for update in updates[n_done:]:
         ctx.count_step()
         step(update)
+        if ctx.stops_after_step:
+            updates = updates[: ctx.step]
+            break
     ctx.last_scores_train = _train_scores(ctx, step, updates)
     ctx.fire("on_before_valid")
     if _is_evaluated(ctx) and ctx.valid is not None:

@@ -1,11 +1,11 @@
 """Optimizers: descriptions with parameters, which make a torch optimizer for a network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar
 
-import pydantic
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from torchpipes import params
 from torchpipes.errors import ParamError, listing
@@ -13,11 +13,11 @@ from torchpipes.params.signature import named_arguments, params_from_signature
 from torchpipes.registry.lookups import mlr3torch_optimizers, t_opt
 from torchpipes.training.internals import new_optimizer
 
-Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerParams(params.Params):
-    param_groups: Callable[[dict[str, torch.nn.Parameter]], list[dict[str, Any]]] | None = pydantic.Field(
+    param_groups: Callable[[dict[str, torch.nn.Parameter]], list[dict[str, Any]]] | None = Field(
         None, description="From the parameters by name to torch's groups. Those left out form one more group."
     )
 
@@ -87,6 +87,51 @@ class AdamW(_Fused):
 
     class Params(_AdamParams):
         weight_decay: NonNegativeFloat = 0.01
+
+
+@mlr3torch_optimizers.builtin
+class ScaledAdamW(AdamW):
+    """AdamW whose rate and decay differ among the weights, which patterns such as `"*.bias"` choose by name."""
+
+    default_id = "adamw_scaled"
+
+    class Params(AdamW.Params):
+        lr_factors: dict[str, PositiveFloat] = Field(
+            default_factory=dict, description="By pattern, factors for `lr`. The first that matches counts."
+        )
+        decay_factors: dict[str, NonNegativeFloat] = Field(
+            default_factory=dict, description="Likewise, factors for `weight_decay`."
+        )
+        by_fan_in: tuple[str, ...] = Field(
+            (),
+            description="Patterns of the matrices whose steps are divided by the root of their number of inputs, "
+            "as in the neural tangent parametrization. Their decay is not.",
+        )
+
+    def generate(self, parameters: Mapping[str, torch.nn.Parameter]) -> torch.optim.Optimizer:
+        values = dict(self.param_vals)
+        if values.pop("param_groups") is not None:
+            raise ParamError(f'{self.id} makes its own groups. For param_groups, pass optimizer="adamw".')
+        factors, decays, by_fan_in = (values.pop(name) for name in ("lr_factors", "decay_factors", "by_fan_in"))
+        if unused := [one for one in factors if not any(fnmatchcase(name, one) for name in parameters)]:
+            raise ParamError(f"{self.id}: lr_factors has {listing(unused)}, but the weights are {listing(parameters)}.")
+        groups: dict[tuple[float, float], dict[str, Any]] = {}
+        for name, weight in parameters.items():
+            root = max(weight.shape[1:].numel(), 1) ** 0.5 if _matches(name, by_fan_in) else 1.0
+            lr, decay = (
+                values["lr"] * _factor(name, factors) / root,
+                values["weight_decay"] * _factor(name, decays) * root,
+            )
+            groups.setdefault((lr, decay), {"params": [], "lr": lr, "weight_decay": decay})["params"].append(weight)
+        return self._make(list(groups.values()), values)
+
+
+def _factor(name: str, by_pattern: Mapping[str, float]) -> float:
+    return next((factor for pattern, factor in by_pattern.items() if fnmatchcase(name, pattern)), 1.0)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 @mlr3torch_optimizers.builtin

@@ -12,7 +12,7 @@ from torchpipes.training.steps.choice import against_stacking
 
 _SHARED_SETTINGS = ("device", "step", "compile", "precision", "accumulate", "sampler", "batch_sampler")
 _MAX_MEMBERS = 32
-_MAX_WORK = 2_000_000  # multiplications in a member's forward pass; with more, one model fills a core
+_MAX_WORK = 8_000_000  # multiplications in a member's forward pass; with more, one model fills a core
 _MAX_BYTES = 2**29  # of all members' rows, which a stack copies once
 
 

@@ -55,11 +55,7 @@ def _combined(learner: Learner, values: Mapping[Learner, str], writer: Writer) -
     if not isinstance(learner, Bagging):
         return values[learner]
     members = [_combined(member, values, writer) for member in learner.members]
-    mean = writer.node("Div", writer.node("Sum", *members), float(len(members)))
-    temperature = getattr(learner, "temperature", 1.0)  # of a bag that calibrates its probabilities
-    if temperature == 1:
-        return mean
-    return writer.node("Softmax", writer.node("Div", writer.node("Log", mean), float(temperature)), axis=1)
+    return writer.node("Div", writer.node("Sum", *members), float(len(members)))
 
 
 def _network_values(networks: Sequence[Learner], features: Features, writer: Writer) -> Iterator[str]:

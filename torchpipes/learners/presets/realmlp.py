@@ -23,7 +23,7 @@ _TRAINING: dict[str, Any] = {
     "opt.betas": (0.9, 0.95),
     "opt.weight_decay": 0.02,
     "opt.lr_factors": {"feature_scale.*": 6.0, "pbld_embedding.*": 0.1, "*activation.weight": 0.1, "*.bias": 0.1},
-    "opt.no_decay": ("*linear.bias", "head.bias"),
+    "opt.decay_factors": {"*linear.bias": 0.0, "head.bias": 0.0},
     "opt.by_fan_in": ("*linear.weight", "head.weight"),
 }
 _BY_ERROR_RATE = {"measures_valid": "classif.ce", "min_delta": -1e-9}  # the loss is best long before the errors are

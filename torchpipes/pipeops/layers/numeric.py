@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from torchpipes import params
 from torchpipes.data.column import Array
+from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError
 from torchpipes.graph.layer import Layer, Source
@@ -21,7 +22,7 @@ from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 from torchpipes.training.steps import numeric_rules
 from torchpipes.training.steps.tape import member_rule, rule
 
-_MAX_ROWS_FOR_EDGES = 2**17
+_MAX_ROWS_FOR_EDGES = 2**15
 
 
 def uniform_weights(*sizes: int, fan_in: int) -> torch.nn.Parameter:
@@ -195,30 +196,39 @@ class _BinParams(params.Params):
     n_bins: Annotated[int, Field(ge=1, le=4096)] = 48
 
 
-class _Binned(_NumberEmbedding):
-    """Its bins' edges are quantiles of the training rows. Without rows, they are those of a standard normal."""
+class FittedOnRows(FloatLayer):
+    """A layer whose buffers come from the training rows. Without rows, `_learned` is None."""
 
-    _edges: Array | None = None
+    _learned: Array | None = None
 
     def _layer(self, sources: list[Source], task: Task | None) -> Layer:
         layer = super()._layer(sources, task)
         if task is not None and task.nrow and (values := _training_values(sources[0], task)) is not None:
             # Each layer has a copy of the op, since the op itself may go on to another task.
             layer.op = twin = self.clone()
-            shares = np.linspace(0, 1, layer.param_vals.n_bins + 1)
-            twin._edges = np.quantile(values, shares, axis=0).T.astype(np.float32)
+            twin._learned = self._learn(values, layer.param_vals)
         return layer
+
+    def _learn(self, values: Array, param_vals: ParamVals) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define _learn.")
+
+
+class _Binned(_NumberEmbedding, FittedOnRows):
+    """Its bins' edges are quantiles of the training rows. Without rows, they are those of a standard normal."""
+
+    def _learn(self, values: Array, param_vals: ParamVals) -> Array:
+        return np.quantile(values, np.linspace(0, 1, param_vals.n_bins + 1), axis=0).T.astype(np.float32)
 
     def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
         arguments = dict(param_vals)
         n_edges = arguments.pop("n_bins") + 1
         normal = torch.special.ndtri((torch.arange(n_edges, device="cpu") + 0.5) / n_edges).numpy()
-        edges = np.tile(normal, (int(shapes_in[0][1]), 1)) if self._edges is None else self._edges
+        edges = np.tile(normal, (int(shapes_in[0][1]), 1)) if self._learned is None else self._learned
         return dict(arguments, edges=edges)
 
 
 def _training_values(source: Source, task: Task) -> Any:
-    """What reaches a layer for evenly spaced training rows, or None if the network's inputs are only shapes."""
+    """What reaches a layer for a sample of the training rows, or None if the network's inputs are only shapes."""
     recipe = Recipe({source.name: source})
     if not all(id in task.inputs for id in recipe.input_ids):
         return None
@@ -229,8 +239,8 @@ def _training_values(source: Source, task: Task) -> Any:
                 f"The bins' edges are fixed before training, but the learned {weights[0]} would move the values. "
                 "Put this op before all layers with weights."
             )
-        step = -(-task.nrow // _MAX_ROWS_FOR_EDGES)
-        return earlier(*(task.inputs[id].read(0, task.nrow)[::step] for id in recipe.input_ids)).double().numpy()
+        sample = task.take(at_most(_MAX_ROWS_FOR_EDGES, task.nrow))
+        return earlier(*(sample.inputs[id].read(0, sample.nrow) for id in recipe.input_ids)).double().numpy()
 
 
 @builtin
