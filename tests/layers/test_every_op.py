@@ -10,7 +10,7 @@ every_case = pytest.mark.parametrize("case", CASES, ids=CASE_IDS)
 # These do so by accident, and mean nothing there.
 RUN_ON_INTEGERS = (
     *("tokenizer", "ft_cls", "reglu", "max_pool", "avg_pool"),
-    *("smooth_clip", "feature_scale", "periodic", "pbld", "piecewise", "ensemble_scale", "batch_ensemble"),
+    *("smooth_clip", "feature_scale", "periodic", "pbld", "piecewise", "ramp", "ensemble_scale", "batch_ensemble"),
 )
 
 

@@ -269,6 +269,10 @@ def block(r):
     return values, [r.shape(2, 3, (2, 4, 8))], torch.nn.Sequential(*[torch.nn.GLU()] * count)
 
 
+def by_feature(width, r):
+    return {width: 3}, [r.of_rank(2)], lambda x: torch.einsum("bf,d->bfd", x, torch.ones(3))
+
+
 PROBLEMS = {
     **{key: lambda r, v=v, f=f: (v, [r.shape(0, 3)], f) for key, (v, f) in ELEMENTWISE.items()},
     **{
@@ -299,8 +303,17 @@ PROBLEMS = {
         {"num_embeddings": 3, "embedding_dim": 2, "padding_idx": r.randint(-4, 3)},
         [codes(*r.shape(0, 3))],
     ),
-    "tokenizer_num": lambda r: ({"d_token": 3}, [r.of_rank(2)], lambda x: torch.einsum("bf,d->bfd", x, torch.ones(3))),
+    "tokenizer_num": partial(by_feature, "d_token"),
     "tokenizer_categ": tokenizer_categ,
+    "smooth_clip": lambda r: ({}, [r.shape(0)], torch.tanh),
+    **dict.fromkeys(("feature_scale", "parametric_activation"), lambda r: ({}, [r.shape(0)], lambda x: x.mT.mT)),
+    **dict.fromkeys(("periodic_embedding", "pbld_embedding", "piecewise_linear_embedding"), partial(by_feature, "d_embedding")),
+    "piecewise_linear_encoding": partial(by_feature, "n_bins"),
+    "ramp_linear": lambda r: layer(torch.nn.Linear, {"out_features": 2}, [r.of_rank(2)], [2], in_features=1),
+    "ensemble_scale": lambda r: ({"k": 3}, [r.shape()], lambda x: demand(x.ndim in (2, 3)) or torch.stack([x.flatten(1)] * 3, 1)),
+    "batch_ensemble_linear": lambda r: layer(torch.nn.Linear, {"out_features": 2}, [r.of_rank(3)], [3], in_features=2),
+    "ensemble_head": lambda r: layer(partial(torch.nn.Linear, out_features=3), {}, [r.of_rank(3)], [3], in_features=2),
+    "sequence_mask": lambda r: ({}, [r.shape()], lambda x: torch.ones(len(x), x.size(1))),
     "merge_sum": partial(elementwise_merge, operator.add),
     "merge_prod": partial(elementwise_merge, operator.mul),
     "merge_cat": partial(join, torch.cat),
@@ -325,6 +338,10 @@ FEATURES_LAST = ("linear", "head", "lstm", "gru", "multihead", "transformer", "f
 def needed_axes(key, values, shape):
     if key in ("layer_norm", "rms_norm"):
         return range(len(shape) - values["dims"], len(shape))
+    if "ensemble" in key:
+        return range(1, len(shape))
+    if key.startswith(("feature_scale", "parametric", "periodic", "pbld", "piecewise", "ramp")):
+        return [len(shape) - 1]
     return [1] if key.startswith(CHANNELS_FIRST) else [len(shape) - 1] if key.startswith(FEATURES_LAST) else []
 
 
@@ -371,7 +388,7 @@ def test_every_registered_layer_has_problems():
 
 @pytest.mark.parametrize("key", PROBLEMS)
 def test_rule_agrees_with_pytorch(key):
-    r, task, n_valid = Draw(key), tp.tsk("iris") if key == "head" else None, 0
+    r, task, n_valid = Draw(key), tp.tsk("iris") if key.endswith("head") else None, 0
     for _ in range(4 if key in ELEMENTWISE else 8 if key in ("fn", "module") else 300 if key == "einsum" else 60):
         values, shapes, run = PROBLEMS[key](r)
         shapes = [tp.Shape(shape) for shape in shapes]

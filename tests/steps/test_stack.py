@@ -121,7 +121,7 @@ def test_jobs_of_another_structure_have_another_key(other):
 @pytest.mark.parametrize(
     ("values", "reason"),
     [
-        ({"layers": hidden(500) >> hidden(500)}, "fills a core"),
+        ({"layers": hidden(1100) >> hidden(1100)}, "fills a core"),
         ({"optimizer": "sgd"}, "only Adam"),
         ({"accumulate": 2}, "needs autograd"),
         ({"step": "plain"}, "only the fast step"),
