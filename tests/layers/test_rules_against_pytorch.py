@@ -307,10 +307,16 @@ PROBLEMS = {
     "tokenizer_categ": tokenizer_categ,
     "smooth_clip": lambda r: ({}, [r.shape(0)], torch.tanh),
     **dict.fromkeys(("feature_scale", "parametric_activation"), lambda r: ({}, [r.shape(0)], lambda x: x.mT.mT)),
-    **dict.fromkeys(("periodic_embedding", "pbld_embedding", "piecewise_linear_embedding"), partial(by_feature, "d_embedding")),
+    **dict.fromkeys(
+        ("periodic_embedding", "pbld_embedding", "piecewise_linear_embedding"), partial(by_feature, "d_embedding")
+    ),
     "piecewise_linear_encoding": partial(by_feature, "n_bins"),
     "ramp_linear": lambda r: layer(torch.nn.Linear, {"out_features": 2}, [r.of_rank(2)], [2], in_features=1),
-    "ensemble_scale": lambda r: ({"k": 3}, [r.shape()], lambda x: demand(x.ndim in (2, 3)) or torch.stack([x.flatten(1)] * 3, 1)),
+    "ensemble_scale": lambda r: (
+        {"k": 3},
+        [r.shape()],
+        lambda x: demand(x.ndim in (2, 3)) or torch.stack([x.flatten(1)] * 3, 1),
+    ),
     "batch_ensemble_linear": lambda r: layer(torch.nn.Linear, {"out_features": 2}, [r.of_rank(3)], [3], in_features=2),
     "ensemble_head": lambda r: layer(partial(torch.nn.Linear, out_features=3), {}, [r.of_rank(3)], [3], in_features=2),
     "sequence_mask": lambda r: ({}, [r.shape()], lambda x: torch.ones(len(x), x.size(1))),

@@ -30,7 +30,10 @@ def torch_rates(make, by_step=False, scores=None):
 
 
 def test_every_scheduler_has_a_case():
-    assert {key for key in tp.mlr3torch_callbacks if key.startswith("lr_")} == set(SCHEDULES) | {"lr_coslog", "lr_triangle"}
+    assert {key for key in tp.mlr3torch_callbacks if key.startswith("lr_")} == set(SCHEDULES) | {
+        "lr_coslog",
+        "lr_triangle",
+    }
 
 
 @pytest.mark.parametrize("key", SCHEDULES)
