@@ -9,6 +9,10 @@ from torchpipes.training.steps.convolutions import image_methods
 CONV, POOL = nn("conv2d", out_channels=4, kernel_size=3, padding=1), nn("max_pool2d", kernel_size=2)
 BODIES = {
     "pooled": (CONV >> nn("relu") >> POOL >> CONV >> nn("flatten"), {"conv2d", "relu", "max_pool2d", "conv2d_1"}),
+    "pooled first": (
+        CONV >> POOL >> nn("relu") >> POOL >> nn("flatten"),
+        {"conv2d", "max_pool2d", "relu", "max_pool2d_1"},
+    ),
     "residual": (
         CONV >> nn("relu") >> [po("nop"), CONV >> nn("tanh")] >> nn("merge_sum") >> POOL >> nn("flatten"),
         {"conv2d", "conv2d_1"},

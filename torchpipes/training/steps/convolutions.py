@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,7 +18,7 @@ ANY_LAYOUT: set[type] = {
 
 
 def image_methods(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Convolutions in channels-last order where no later layer can tell, and a ReLU after its pooling, not before."""
+    """Convolutions in channels-last order where no later layer can tell, and a bias and a ReLU after their pooling."""
     if not isinstance(network, GraphModule) or not any(type(layer) is nn.Conv2d for layer in network.modules()):
         return {}
     called = {node: network.get_submodule(node.target) for node in network.graph.nodes if node.op == "call_module"}
@@ -25,29 +26,46 @@ def image_methods(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
     layers = {node: one for node, one in called.items() if uses[one] == 1 and "forward" not in vars(one)}
     methods: dict[nn.Module, Callable[..., Tensor]] = {}
     takes_any: set[Node] = set()
+    poolings: dict[nn.Module | None, _Pooling] = {}  # by their layers, and by the ReLUs that they take over
     for node, layer in reversed(layers.items()):
         is_end = type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
         if is_end or (type(layer) in ANY_LAYOUT and takes_any.issuperset(node.users)):
             takes_any.add(node)
         if node not in takes_any:
             continue
-        if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
-            methods[layer] = partial(_convolved, layer)
-        following = [layers[user] for user in node.users if user in layers]
-        if type(layer) is nn.ReLU and len(following) == 1 and type(pool := following[0]) is nn.MaxPool2d:
-            methods[layer], methods[pool] = _unchanged, partial(_pooled_and_rectified, pool)
-    return methods
+        following = layers.get(next(iter(node.users))) if len(node.users) == 1 else None
+        if type(layer) is nn.MaxPool2d:
+            poolings[layer] = _Pooling(layer)
+        elif type(layer) is nn.ReLU and following in poolings:
+            methods[layer], poolings[layer] = _unchanged, poolings[following]
+            poolings[layer].rectifies = True
+        elif type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+            methods[layer] = partial(_convolved, layer, following not in poolings)
+            if following in poolings:
+                poolings[following].adds_bias_of = layer
+    return methods | {one.layer: one for one in poolings.values() if one.rectifies or one.adds_bias_of is not None}
 
 
-def _convolved(layer: nn.Conv2d, input: Tensor) -> Tensor:
+def _convolved(layer: nn.Conv2d, adds_bias: bool, input: Tensor) -> Tensor:
     """oneDNN computes in this order anyway, and pooling is vectorised only in it."""
-    weight = layer.weight.to(memory_format=torch.channels_last)
-    return F.conv2d(input, weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+    weight, bias = layer.weight.to(memory_format=torch.channels_last), layer.bias if adds_bias else None
+    return F.conv2d(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def _unchanged(input: Tensor) -> Tensor:
     return input
 
 
-def _pooled_and_rectified(layer: nn.MaxPool2d, input: Tensor) -> Tensor:
-    return F.relu(nn.MaxPool2d.forward(layer, input))
+@dataclass
+class _Pooling:
+    """A max pooling, and after it the rising functions that came before, which then have fewer values to work on."""
+
+    layer: nn.MaxPool2d
+    adds_bias_of: nn.Conv2d | None = None
+    rectifies: bool = False
+
+    def __call__(self, input: Tensor) -> Tensor:
+        pooled: Tensor = nn.MaxPool2d.forward(self.layer, input)
+        if self.adds_bias_of is not None and (bias := self.adds_bias_of.bias) is not None:
+            pooled = pooled.add_(bias.view(-1, 1, 1))
+        return pooled.relu_() if self.rectifies else pooled
