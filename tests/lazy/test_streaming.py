@@ -132,6 +132,16 @@ def test_a_step_that_mixes_rows_is_refused():
     assert_same_weights(found, learner_of().train(task_of(VALUES - VALUES.mean(1, keepdims=True))))
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.int64])
+def test_a_step_may_refuse_rows_that_the_data_lack(dtype):
+    def inverted(x):
+        assert x.float().all()
+        return 1 / x.float()
+
+    found = learner_of(po("preproc_torch", inverted), epochs=1).train(task_of(np.full((6, 2), 4, dtype)))
+    assert_same_weights(found, learner_of(epochs=1).train(task_of(np.full((6, 2), 0.25))))
+
+
 @pytest.mark.parametrize("source", [np.asarray, Counting])
 @pytest.mark.parametrize(("shape", "fix"), [((8, 9, 3), r"transpose\(0, 3, 1, 2\)"), ((8, 9), r"array\[:, None\]")])
 def test_images_with_other_axes_are_refused(source, shape, fix):

@@ -199,19 +199,29 @@ def _first_row(task: Task, name: str, loader: Loader) -> torch.Tensor:
         return loader.read(ids, lambda _: f"The row {task.index[0]} of {name!r}")[0]
 
 
+@torch.no_grad()
 def _check_rows_stay_apart(row: torch.Tensor, steps: list[Step]) -> None:
-    """Raise if a step gives a row other values beside another row, as `x - x.mean()` does."""
     for step in steps:
-        with torch.no_grad():
-            result, is_random = draws_from_generators(partial(step.on_row, row.clone()))
-            if not (is_random or step.rowwise) and torch.equal(result, step.on_row(row.clone())):
-                pairs = (step(torch.stack([row, other]))[0].double() for other in (row * 0, row + row))
-                if not all(torch.allclose(one, result.double(), 1e-3, 1e-4, equal_nan=True) for one in pairs):
-                    raise GraphError(
-                        f"{step.id} mixes the rows of a batch, so a row's prediction would depend on its batch. "
-                        "Its function gets a batch: pass rowwise=True for one that takes a row."
-                    )
+        result, is_random = draws_from_generators(partial(step.on_row, row.clone()))
+        if not (is_random or step.rowwise) and _mixes_rows(step, row, result):
+            raise GraphError(
+                f"{step.id} mixes the rows of a batch, so a row's prediction would depend on its batch. "
+                "Its function gets a batch: pass rowwise=True for one that takes a row."
+            )
         row = result
+
+
+def _mixes_rows(step: Step, row: torch.Tensor, alone: torch.Tensor) -> bool:
+    """Whether a step gives a row other values beside a made-up one, as `x - x.mean()` does."""
+    if not torch.equal(alone, step.on_row(row.clone())):  # it has a generator of its own
+        return False
+    try:
+        paired = [step(torch.stack([row, other]))[0] for other in (torch.zeros_like(row), torch.ones_like(row))]
+    except (DataError, ShapeError):  # it may refuse made-up rows
+        return False
+    return not all(
+        one.shape == alone.shape and torch.allclose(one.double(), alone.double(), 1e-3, 1e-4) for one in paired
+    )
 
 
 def _loader(column: Column, stage: Stage) -> Loader:
