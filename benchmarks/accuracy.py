@@ -1,7 +1,7 @@
 """`auto` beside RealMLP-TD and three kinds of boosted trees: all with their defaults, on one thread, in one run.
 
 The folder is that of real_tables.py. The rows are shuffled with the seed, and at most `--rows` are used: the first
-three quarters train and the rest test. A score is the geometric mean over the tables of our figure divided by the peer's,
+three quarters train and the rest test. A score is the geometric mean over the tables of our figure over the peer's,
 with 0.01 added to both error rates. Times include preprocessing, and no imports.
 """
 

@@ -139,3 +139,16 @@ def test_the_triangle_follows_the_steps_or_the_clock(values, rates, clock):
 def test_tuning_searches_the_members_space():
     tuned = tp.tune(tsk("iris"), quick(n_members=1), tp.rsmp("holdout"), "classif.ce", n_evals=1, seed=1)
     assert {"ramp_height", "opt.lr"} <= set(tuned.best_params)
+
+
+def test_a_category_with_many_levels_is_learned_and_an_id_is_not():
+    shop = np.arange(1000) % 200
+    frame = pd.DataFrame({"shop": [f"s{n}" for n in shop], "id": [f"r{n}" for n in range(1000)], "y": X[shop, 0]})
+    learner = quick("regr", n_members=1, epochs=12).train(tp.as_task_regr(frame, "y"))
+    assert learner.predict_newdata(frame.assign(id="new")).score("regr.rsq") > 0.8
+
+
+def test_a_time_limit_takes_no_more_rows_than_a_member_could_use(clock):
+    task = tp.as_task_regr(pd.DataFrame({"x": np.arange(50_000), "y": np.arange(50_000)}), "y")
+    held_out = quick("regr", time_limit=2).train(task).oof_prediction.row_ids
+    assert len(held_out) == 20_000 // 8 and held_out.max() > 49_000

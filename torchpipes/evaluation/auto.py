@@ -24,7 +24,9 @@ from torchpipes.registry.lookups import lrn, mlr_learners, rsmp
 _FOLDS = 8
 _RAMPS_IN_ALL, _RAMPS_FOR_EACH = 256, (4, 32)
 _SHARE_OF_TIME = 0.3  # the most that one member gets: a few finished networks beat many unfinished ones
+_ROWS_A_SECOND = 10_000  # of a time limit; a member would not get through more
 _MAX_ROWS_TO_COUNT = 2**14
+_MIN_ROWS_OF_A_LEVEL, _MAX_LEVELS = 4, 2**14
 
 
 class Auto(Bagging):
@@ -51,6 +53,8 @@ class Auto(Bagging):
 
     def _fit(self, task: Task, seed: int) -> Bag:
         start, limit = time.monotonic(), self.param_vals.time_limit
+        if limit is not None:
+            task = task.take(at_most(int(_ROWS_A_SECOND * np.clip(limit, 1, task.nrow)), task.nrow))
         member = self._member_for(task)
         n_members = self.param_vals.n_members or (8 if task.nrow < 100_000 else 4)
         folds = int(np.clip(len(np.unique(task.row_ids if task.groups is None else task.groups)), 2, _FOLDS))
@@ -87,7 +91,8 @@ def _sized_for(task: Task) -> dict[str, Any]:
     return {
         "neurons": 256 if is_large else 128 if n_rows >= 2000 else 64,
         "n_ramps": _n_ramps(task),
-        "max_levels": 256 if is_large else 64,
+        "max_levels": _n_levels(task),
+        "max_one_hot": 16 if n_rows >= 500_000 else 64,
         "batch_size": int(2 ** np.clip(np.log2(n_rows / 8) // 1, 5, 8 + is_large + (n_rows >= 500_000))),
         "epochs": int(np.clip(48 * (20_000 / n_rows) ** 0.5, 4, 48)),
         "eval_freq": 1 if is_large else 2,
@@ -112,6 +117,13 @@ def _n_ramps(task: Task) -> int:
     if any(one.kind == "lazy_tensor" for one in columns):
         return _RAMPS_IN_ALL
     return int(np.minimum(gaps, np.clip(_RAMPS_IN_ALL // max(len(gaps), 1), *_RAMPS_FOR_EACH)).sum())
+
+
+def _n_levels(task: Task) -> int:
+    """Room for the levels that have a few rows, and for the pool of the others."""
+    counts = (one.counts() for one in task.columns.values() if one.is_categorical)
+    most = max((np.count_nonzero(one >= _MIN_ROWS_OF_A_LEVEL) for one in counts), default=0)
+    return int(np.clip(most + 1, 64, _MAX_LEVELS))
 
 
 def _calibrated(bag: Bag) -> Bag:

@@ -32,3 +32,9 @@ def numbers_and_categories(scaler: str, max_levels: int = 64) -> Graph:
 def ingress_of(id: str, selector: Any, *steps: GraphLike) -> Graph:
     """An input of the network for the features that `selector` chooses, as numbers after some steps."""
     return chain_graphs([po("select", selector=selector), *steps, po("torch_ingress_num", id=id, lazy=True)])
+
+
+def embedded_levels(selector: Any, **values: Any) -> Graph:
+    """An input of the network for the categories that `selector` chooses, with their learned vectors side by side."""
+    codes = po("select", selector=selector) >> po("torch_ingress_categ", id="codes")
+    return chain_graphs([codes, nn("tokenizer_categ", bias=False, **values), nn("flatten")])

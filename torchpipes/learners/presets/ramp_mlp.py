@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpipes import params
+from torchpipes.data.selectors import selector_cardinality_greater_than
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import numbers_and_categories
+from torchpipes.learners.presets.parts import embedded_levels, ingress_of, numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po
 
@@ -24,7 +25,12 @@ class _RampMlp(Preset):
         "opt.weight_decay": 0.02,
         "opt.lr_factors": {"ramp_linear.scale": 20.0},
         # Free factors on weights that decay fast make the network do without the features that it does not need.
-        "opt.decay_factors": {"ramp_linear.weight": 50.0, "ramp_linear.scale": 2.5},
+        "opt.decay_factors": {
+            "ramp_linear.weight": 50.0,
+            "ramp_linear.scale": 2.5,
+            "tokenizer_categ.*": 50.0,
+            "levels.*": 50.0,
+        },
     }
     default_search_space: ClassVar = {
         "n_layers": to_tune(1, 3),
@@ -41,14 +47,22 @@ class _RampMlp(Preset):
         n_ramps: NonNegativeInt = Field(256, description="For all numbers together.")
         ramp_height: PositiveFloat = Field(4.0, description="Lower ramps give smoother predictions.")
         max_levels: int = Field(64, ge=2, description="A category's rarer levels are pooled.")
+        max_one_hot: PositiveInt = Field(64, description="A category with more levels is embedded.")
+        d_token: PositiveInt = Field(8, description="For each embedded category.")
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         width, finish = param_vals.neurons, nn("silu") >> nn("dropout", p=param_vals.p)
-        table = numbers_and_categories("scaleiqr", param_vals.max_levels)
-        encoded = po("encode", max_levels=param_vals.max_levels) >> po("torch_ingress_num", lazy=True)
-        first = nn("ramp_linear", out_features=width, n_ramps=param_vals.n_ramps, height=param_vals.ramp_height)
+        many = selector_cardinality_greater_than(param_vals.max_one_hot)
+        numbers = ingress_of("numbers", ~many, po("encode", max_levels=param_vals.max_one_hot)) >> nn("smooth_clip")
+        first = numbers >> nn(
+            "ramp_linear", out_features=width, n_ramps=param_vals.n_ramps, height=param_vals.ramp_height
+        )
+        if param_vals.max_levels > param_vals.max_one_hot:
+            embedded = embedded_levels(many, d_token=param_vals.d_token)
+            first = [first, embedded >> nn("linear", id="levels", out_features=width, bias=False)] >> nn("merge_sum")
         others = [nn("linear", out_features=width) >> finish] * (param_vals.n_layers - 1)
-        return chain_graphs([table, encoded, nn("smooth_clip"), first, finish, *others, nn("head")])
+        table = numbers_and_categories("scaleiqr", param_vals.max_levels)
+        return chain_graphs([table, first, finish, *others, nn("head")])
 
 
 @mlr_learners.builtin

@@ -10,7 +10,7 @@ from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.learner import Trained
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import NUMBERS, ingress_of, numbers_and_categories
+from torchpipes.learners.presets.parts import NUMBERS, embedded_levels, ingress_of, numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.activations import BlendedActivation
 from torchpipes.registry.lookups import mlr_learners, nn, po
@@ -57,8 +57,7 @@ class _RealMlp(Preset):
         many = selector_cardinality_greater_than(param_vals.max_one_hot + 1)  # one level is for the rare ones
         numbers = ingress_of("numbers", NUMBERS) >> nn("smooth_clip") >> nn("pbld_embedding", **waves) >> nn("flatten")
         one_hot = ingress_of("one_hot", ~selector_union(NUMBERS, many), po("encode"), po("scaleiqr"))
-        tokenizer = nn("tokenizer_categ", d_token=param_vals.d_token, bias=False, initialization="normal")
-        embedded = po("select", selector=many) >> po("torch_ingress_categ", id="codes") >> tokenizer >> nn("flatten")
+        embedded = embedded_levels(many, d_token=param_vals.d_token, initialization="normal")
         features = [numbers, one_hot >> nn("smooth_clip"), embedded] >> nn("merge_cat") >> nn("feature_scale")
         activation = nn("parametric_activation", activation=param_vals.activation)
         hidden = nn("linear", out_features=param_vals.neurons) >> activation >> nn("dropout", p=param_vals.p)
