@@ -68,8 +68,8 @@ class Block(PipeOp):
 
     def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
         n_blocks = self.param_vals.n_blocks
-        if self._n_ops() > _MAX_OPS:
-            raise GraphError(f"The copies would have {self._n_ops():,} ops; the limit is {_MAX_OPS:,}.")
+        if (n_ops := ops_in_copies(self, lambda op: not isinstance(op, Block))) > _MAX_OPS:
+            raise GraphError(f"The copies would have {n_ops:,} ops; the limit is {_MAX_OPS:,}.")
         if not n_blocks:
             return self._passed_through(inputs)
         is_variadic = self.input[0].name == VARARG
@@ -85,12 +85,6 @@ class Block(PipeOp):
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
         return [reduce(Task.join, inputs)] * len(self.output)
-
-    def _n_ops(self) -> int:
-        inner = self._inner.pipeops.values()
-        given = self.param_set.values.get("n_blocks")
-        n_blocks = int(given) if isinstance(given, Integral) else 1  # an inner block may get its count from trafo
-        return n_blocks * sum(op._n_ops() if isinstance(op, Block) else 1 for op in inner)
 
     def _copy(self, number: int) -> Graph:
         copy = self._inner.clone()
@@ -111,6 +105,15 @@ class Block(PipeOp):
                 f"With n_blocks=0, {len(inputs)} different inputs cannot become {len(self.output)} outputs."
             )
         return inputs[:1] * len(self.output)
+
+
+def ops_in_copies(op: PipeOp, counts_as: Callable[[PipeOp], int]) -> int:
+    """How many ops a block's copies have, at any depth, without making them. Any other op has none."""
+    if not isinstance(op, Block):
+        return 0
+    given = op.param_set.values.get("n_blocks")
+    n_blocks = int(given) if isinstance(given, Integral) else 1  # an inner block may get its count from trafo
+    return n_blocks * sum(counts_as(one) + ops_in_copies(one, counts_as) for one in op._inner.pipeops.values())
 
 
 def _call_trafo(trafo: Callable[..., Any], **offered: Any) -> Any:

@@ -9,7 +9,7 @@ from torchpipes.graph.torch_op import PipeOpTorch
 from torchpipes.interop.saving.configurables import Family
 from torchpipes.interop.saving.forms import Fields, Form
 from torchpipes.interop.saving.session import current
-from torchpipes.pipeops.block import Block
+from torchpipes.pipeops.block import ops_in_copies
 from torchpipes.pipeops.model import PipeOpTorchModel
 
 _OPS = Family("mlr_pipeops")
@@ -33,12 +33,9 @@ def _channels_in_ops(op: PipeOp) -> int:
     return (len(op.input) + len(op.output)) // _CHANNELS_WORTH_AN_OP
 
 
-def ops_in_copies(op: PipeOp) -> int:
-    """How many ops a block's copies have. Other ops are paid for by their descriptions."""
-    if not isinstance(op, Block):
-        return 0
-    n_blocks = op.param_set.values.get("n_blocks", 1)  # an inner block may get its count from trafo
-    return int(n_blocks) * sum(1 + _channels_in_ops(one) + ops_in_copies(one) for one in op._inner.pipeops.values())
+def spend_on_copies(op: PipeOp) -> None:
+    """Charge the file for a block's copies. Other ops are paid for by their descriptions."""
+    current.get().spend("ops", ops_in_copies(op, lambda one: 1 + _channels_in_ops(one)))
 
 
 def _describe_graph(graph: Graph) -> Fields:

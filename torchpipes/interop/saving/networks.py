@@ -18,7 +18,7 @@ from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.torch_op import PipeOpTorch
 from torchpipes.interop.saving.forms import Fields, Form
-from torchpipes.interop.saving.graphs import ops_in_copies
+from torchpipes.interop.saving.graphs import spend_on_copies
 from torchpipes.interop.saving.modules import put_weights, weights_of
 from torchpipes.interop.saving.records import record_fields
 from torchpipes.interop.saving.session import building, current
@@ -83,7 +83,7 @@ def _recipe(trained: Trained) -> Recipe:
             return [_start(op.id, outline.shape, stand_in(trained.schema, op.id, outline))]
         if op is last or all(item is NO_OP for item in items):
             return items[:1] * len(op.output)
-        current.get().spend("ops", ops_in_copies(op))
+        spend_on_copies(op)
         _require_modest_sizes(items)
         return (op if isinstance(op, PipeOpTorch) else op.clone()).train(items)
 

@@ -26,6 +26,8 @@ from torchpipes.pipeops.layers.base import (
 from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_ndim, common_size, is_known
 from torchpipes.shapes.relations import exceeds
+from torchpipes.training.steps.attention_rules import can_record_block, record_block
+from torchpipes.training.steps.tape import rule
 
 ModuleFactory = Callable[..., torch.nn.Module]
 
@@ -203,6 +205,9 @@ class FTBlock(torch.nn.Module):
             return x + self.residual_dropout(self.ffn(self.ffn_norm(x)))
         x = self.attention_norm(x)
         return self.ffn_norm(x + self.residual_dropout(self.ffn(x)))
+
+
+rule(FTBlock, applies=can_record_block)(record_block)
 
 
 @builtin

@@ -16,12 +16,11 @@ from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.attention import FTBlock
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
-from torchpipes.training.steps.attention_rules import can_record_block, record_appended_token, record_block
+from torchpipes.training.steps.attention_rules import record_appended_token
 from torchpipes.training.steps.numeric_rules import record_lookup, record_tokenizer
-from torchpipes.training.steps.tape import member_rule, rule
+from torchpipes.training.steps.tape import member_rule
 
 Initialization = Literal["uniform", "normal"]
 _MAX_COPIED_LEVELS = 2**16  # the rule copies the table in each step, and holds the codes as floats
@@ -169,7 +168,6 @@ class AppendedToken(torch.nn.Module):
 
 
 member_rule(AppendedToken)(record_appended_token)
-rule(FTBlock, applies=can_record_block)(record_block)
 
 
 @builtin
