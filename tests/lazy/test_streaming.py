@@ -268,6 +268,16 @@ def test_a_tuning_storage_tells_lazy_data_apart():
     assert first == again != other
 
 
+@pytest.mark.parametrize("source", [np.asarray, Counting])
+def test_a_tuning_storage_notices_any_one_changed_row(source):
+    values = values_of(100)
+    changed = [values + (np.arange(100) == row)[:, None] for row in (1, 2, 99)]
+    columns = [source(one) for one in (values, values.copy(), *changed)]
+    first, again, *others = (digests(task=task_of(column)) for column in columns)
+    assert first == again
+    assert first not in others
+
+
 def test_one_row_can_be_a_dict_of_cells():
     learner = learner_of().train(task := task_of(VALUES))
     found = learner.predict_newdata({"x": task.data().x[105]})

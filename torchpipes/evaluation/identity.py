@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchpipes.data.column import Column
+from torchpipes.data.column import Array, Column
+from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
+from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
 from torchpipes.training.randomness import seeded
-
-_SAMPLED_ROWS = 32
 
 
 def digests(**parts: Any) -> dict[str, str]:
@@ -26,10 +26,14 @@ def digests(**parts: Any) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
 
 
+def _hashed(value: Array | torch.Tensor) -> str:
+    array = value if isinstance(value, np.ndarray) else value.detach().cpu().numpy()
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
 def _words(value: Any) -> Iterator[str]:
     if isinstance(value, np.ndarray | torch.Tensor):
-        array = value if isinstance(value, np.ndarray) else value.detach().cpu().numpy()
-        yield hashlib.sha256(array.tobytes()).hexdigest()
+        yield _hashed(value)
     elif (parts := _parts(value)) is None:
         yield repr(value)
     else:
@@ -38,12 +42,14 @@ def _words(value: Any) -> Iterator[str]:
 
 
 def _values(column: Column) -> list[Any]:
-    """Of lazy tensors, some rows stand for all."""
-    if column.loader is None:
+    """As in a checkpoint: a checksum of lazy tensors, some rows to show the steps, and more of a dataset's."""
+    if (loader := column.loader) is None:
         return [column.read()]
     ids = column.read()
+    sample = ids[at_most(SAMPLED_DATASET_ROWS if loader.source.is_opaque else SAMPLED_ROWS, len(ids))]
     with seeded(0):
-        return [ids, list(column.loader.read(ids[:: len(ids) // _SAMPLED_ROWS + 1], lambda _: "A row"))]
+        rows = [_hashed(loader.read(one, lambda _: "A row")[0]) for one in sample.reshape(-1, 1)]
+    return [ids, loader.checksum(ids), rows]
 
 
 def _parts(value: Any) -> list[Any] | None:

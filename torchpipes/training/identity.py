@@ -11,6 +11,7 @@ import torch
 
 from torchpipes.data.column import Array
 from torchpipes.data.lazy.input import LazyInput
+from torchpipes.data.splits import at_most
 from torchpipes.params import Configurable
 from torchpipes.training.job import Examples
 from torchpipes.training.streams import Reader
@@ -25,7 +26,7 @@ _SETTINGS = (
     *("measures_valid", "eval_freq", "min_delta", "restore_best_weights"),
 )
 _CELLS_AT_ONCE = 2**20
-_SAMPLED_ROWS, _SAMPLED_DATASET_ROWS = 32, 1024
+SAMPLED_ROWS, SAMPLED_DATASET_ROWS = 32, 1024
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
@@ -116,19 +117,20 @@ def _of_reader(examples: Examples) -> Iterator[torch.Tensor]:
     if (reader := examples.reader) is None:
         return
     yield from (*reader.tensors.values(), *reader.beside.values())
-    sample = reader.read(0, reader.spread(_SAMPLED_ROWS))
-    if not all(map(torch.equal, sample, reader.read(0, reader.spread(_SAMPLED_ROWS)))):
+    positions = at_most(SAMPLED_ROWS, len(reader))
+    sample = reader.read(0, positions)
+    if not all(map(torch.equal, sample, reader.read(0, positions))):
         return  # drawn from a generator that the seed does not reach, so no later fit could match them
     yield from sample
     if any(one.loader.source.is_opaque for one in _streamed(examples)):
-        yield _sizes_of_rows(reader, reader.spread(_SAMPLED_DATASET_ROWS))
+        yield _sizes_of_rows(reader, at_most(SAMPLED_DATASET_ROWS, len(reader)))
 
 
 def _sizes_of_rows(reader: Reader, positions: Array) -> torch.Tensor:
     """One line with the summed magnitudes of each row's values, weighted by their place."""
     sizes = []
-    for start in range(0, len(positions), _SAMPLED_ROWS):
-        for tensor in reader.read(0, positions[start : start + _SAMPLED_ROWS]):
+    for start in range(0, len(positions), SAMPLED_ROWS):
+        for tensor in reader.read(0, positions[start : start + SAMPLED_ROWS]):
             table = tensor.reshape(len(tensor), -1)
             sizes.append(table.double().abs_() @ _factors(table.shape[1]))
     return torch.cat(sizes).unsqueeze(0)

@@ -60,10 +60,6 @@ class Reader(torch.utils.data.Dataset[Any]):
     def has_open_sizes(self) -> bool:
         return any(None in one.shape for one in self.lazy.values())
 
-    def spread(self, n_rows: int) -> Array:
-        """The positions of some rows from the first to the last."""
-        return np.linspace(0, len(self) - 1, min(n_rows, len(self)), dtype=np.int64)
-
     def lengths(self, id: str, positions: Array) -> list[int]:
         """The lengths of some rows of a padded input."""
         one = self.lazy[id]
