@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchpipes as tp
 from tests.steps.fits import assert_matches_plain, fit, make_task
@@ -63,6 +64,20 @@ def test_training_takes_the_members_mean_loss_and_validation_that_of_the_predict
     assert last["train.loss"] == pytest.approx(factor * np.mean(each), rel=1e-5)
     assert last["valid.loss"] == pytest.approx(factor * last["valid.classif.logloss"], rel=1e-5)
     assert last["valid.loss"] < last["train.loss"]
+
+
+def test_the_members_outputs_are_freed_batch_by_batch():
+    task = make_task("multiclass")
+    learner = fit(MEMBERS, task, head=False, batch_size_predict=10)
+    outputs, n_alive = [], []
+
+    def note(module, inputs, output):
+        n_alive.append(sum(not one.expired() for one in outputs))
+        outputs.append(StorageWeakRef(output.untyped_storage()))
+
+    learner.network.register_forward_hook(note)
+    learner.predict(task)
+    assert n_alive == [0] * 5
 
 
 def test_three_axes_without_an_ensembles_head_are_refused():

@@ -15,7 +15,7 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.training.context import Context
-from torchpipes.training.outputs import Decoder, aligned, main_output
+from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.steps.inference import replayed
 from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
@@ -91,8 +91,8 @@ class FittedNetwork:
         with evaluating(self.network):
             is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_PLAN * self.batch_size
             forward = replayed(self.network) if is_long else self.network
-            outputs = [aligned(main_output(forward(*batch)), task).cpu() for batch in batches]
-        return self.decoder.prediction(task.without_features(), joined_outputs(outputs))
+            outputs = [self.decoder.one_a_row(task, main_output(forward(*batch))) for batch in batches]
+        return self.decoder.decode(task.without_features(), joined_outputs(outputs))
 
     def _read(self, task: Task, device: torch.device) -> Iterator[Sequence[torch.Tensor]]:
         rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)

@@ -141,9 +141,15 @@ class Decoder:
 
     def prediction(self, task: Task, output: torch.Tensor) -> Prediction:
         """The prediction for a task's rows, from the network's output for them."""
+        return self.decode(task, self.one_a_row(task, output))
+
+    def one_a_row(self, task: Task, output: torch.Tensor) -> torch.Tensor:
+        """An output on the CPU, with an ensemble's members pooled."""
         output = aligned(output.detach().cpu(), task)
-        if self.has_members:
-            output = pooled(output, task, self.reads)
+        return pooled(output, task, self.reads) if self.has_members else output
+
+    def decode(self, task: Task, output: torch.Tensor) -> Prediction:
+        """The prediction from what `one_a_row` gave."""
         if self.center is not None and self.scale is not None:
             output = output * self.scale + self.center
         if self.reads == "log_rates":
