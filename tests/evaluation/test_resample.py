@@ -153,6 +153,17 @@ def test_a_stack_of_estimators_is_a_learner_and_takes_weights():
         tp.as_learner(make_pipeline(StandardScaler()))
 
 
+def test_default_ids_of_graphs_are_distinct_and_fit_a_printed_table():
+    deep = [tp.nn("linear", out_features=2), tp.nn("relu")] * 3
+    ends = [tp.nn("head"), tp.po("torch_model_classif", epochs=1)]
+    bodies = [deep[:2], [*deep, tp.nn("tanh")], [*deep, tp.nn("gelu")]]
+    graphs = [tp.chain_graphs([tp.po("torch_ingress_num"), *body, *ends]) for body in bodies]
+    table = tp.benchmark(IRIS, graphs, "holdout", seed=1).aggregate()
+    assert table.learner[0] == "linear.relu.head"
+    assert table.learner.nunique() == 3
+    assert all(f"{id}.tuned.bagged" in repr(table.learner + ".tuned.bagged") for id in table.learner)
+
+
 def test_a_network_with_lazy_weights_is_resampled():
     body = tp.po("torch_ingress_num") >> tp.nn("module", torch.nn.LazyLinear(3)) >> tp.po("torch_model_classif")
     learner = tp.as_learner(body, epochs=1, seed=1)

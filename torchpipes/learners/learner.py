@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ from torchpipes.graph.recipe import Recipe
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import refuse_tokens
+from torchpipes.pipeops.ingress import IngressLazy, PipeOpTorchIngress
 from torchpipes.pipeops.layers.ensemble import EnsembleHead
 from torchpipes.pipeops.model import (
     CallbacksLike,
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from torchpipes.figures import Figure
 
 _DEFAULT_VALIDATION_SHARE = 0.2
+_MAX_DEFAULT_ID = 35  # with ".tuned.bagged", it still fits a cell as pandas prints it
 _PREFIXES = {PipeOpTorchModel: "", SetOptimizer: "opt.", SetLoss: "loss.", SetCallbacks: "cb."}
 
 
@@ -227,8 +230,13 @@ class GraphLearner(Learner):
         return graph
 
     def _default_id(self) -> str:
-        ids = self.config.graph.ids(sorted=True)
-        return ".".join(ids if len(ids) <= 8 else [*ids[:4], ".", *ids[-1:]]) or "graph"
+        """The ops that not every learner has. A checksum tells long chains with one beginning apart."""
+        graph, common = self.config.graph, (PipeOpTorchIngress, IngressLazy, *_PREFIXES)
+        ids = [id for id in graph.ids(sorted=True) if not isinstance(graph.pipeops[id], common)]
+        if len(name := ".".join(ids)) <= _MAX_DEFAULT_ID:
+            return name or "graph"
+        ending = f"..{zlib.crc32(name.encode()):08x}"[:8]
+        return name[: _MAX_DEFAULT_ID - len(ending)].rsplit(".", 1)[0] + ending
 
     def _make_parts(self) -> dict[str, Any]:
         return {"": completed(self.config.graph.clone(), self.config)}
