@@ -24,7 +24,7 @@ from torchpipes.shapes import (
     valid_axis,
 )
 from torchpipes.shapes.relations import divides
-from torchpipes.training.steps.attention_rules import record_reglu
+from torchpipes.training.steps.layer_rules.attention import record_reglu
 from torchpipes.training.steps.rules import record_blend
 from torchpipes.training.steps.tape import member_rule, rule, rule_for
 

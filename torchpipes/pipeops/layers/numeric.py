@@ -19,7 +19,7 @@ from torchpipes.graph.weightless import rehearsal
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
-from torchpipes.training.steps import numeric_rules
+from torchpipes.training.steps.layer_rules import numeric as numeric_rules
 from torchpipes.training.steps.tape import member_rule, rule
 
 _MAX_ROWS_FOR_EDGES = 2**15

@@ -18,8 +18,8 @@ from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
-from torchpipes.training.steps.attention_rules import record_appended_token
-from torchpipes.training.steps.numeric_rules import record_lookup, record_tokenizer
+from torchpipes.training.steps.layer_rules.attention import record_appended_token
+from torchpipes.training.steps.layer_rules.numeric import record_lookup, record_tokenizer
 from torchpipes.training.steps.tape import member_rule
 
 Initialization = Literal["uniform", "normal"]
