@@ -55,7 +55,7 @@ class Writer:
         for ours, theirs in zip(inputs, graph.input, strict=True):
             self.node("Identity", ours, name=theirs.name)
         for part in (*graph.node, *graph.initializer):
-            part.ClearField("metadata_props")  # stack traces, with the paths of this machine
+            part.ClearField("metadata_props")  # stack traces, which have the user's file paths
         self._graph.node.extend(graph.node)
         self._graph.initializer.extend(graph.initializer)
         return [output.name for output in graph.output]

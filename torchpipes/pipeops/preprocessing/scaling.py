@@ -66,6 +66,25 @@ class Scale(PipeOpColumnwise):
         return {name: column.map(partial(standardised, center=learned[0], scale=learned[1]))}
 
 
+@builtin
+class ScaleByQuartiles(PipeOpColumnwise):
+    """Gives numbers the median 0, and the distance 1 between their quartiles.
+
+    Where those coincide, the range becomes 2. A feature that is constant in training stays 0.
+    """
+
+    default_id, kinds = "scaleiqr", NUMBERS
+
+    def _fit_column(self, name: str, column: Column) -> tuple[float, float]:
+        values = column.present()
+        low, first, median, third, high = np.quantile(values if len(values) else [0], np.linspace(0, 1, 5)).tolist()
+        rounding = 1e-15 * abs(median)
+        return median, next((spread for spread in (third - first, (high - low) / 2) if spread > rounding), np.inf)
+
+    def _transform_column(self, name: str, column: Column, learned: tuple[float, float]) -> Mapping[str, Column]:
+        return {name: column.map(partial(standardised, center=learned[0], scale=learned[1]))}
+
+
 def _interpolated(values: Array, knots: Array, scores: Array) -> Array:
     return np.where(np.isfinite(values), np.interp(values, knots, scores), values)
 
