@@ -8,7 +8,7 @@ import torch
 import torchpipes as tp
 from tests.training.test_tabular_presets import raw_frame, task_for
 from torchpipes import lrn, nn, po, t_clbk, tsk
-from torchpipes.evaluation import auto
+from torchpipes.evaluation import auto, runner
 from torchpipes.evaluation.calibration import best_factor, logits_of
 from torchpipes.training.callbacks import triangle
 
@@ -59,8 +59,8 @@ def test_the_factor_undoes_overconfidence(kind):
 def test_the_factor_follows_row_weights_and_stays_modest_on_a_few_rows_that_are_all_right():
     frame = pd.DataFrame({"x": X[:20, 0], "y": [False, True] * 10, "w": [0] * 4 + [1] * 16})
     logits = torch.tensor([[1.0], [-1.0]] * 2 + [[-1.0], [1.0]] * 8)
-    weighted, plain = (tp.as_task_classif(frame, "y", weights=name).prediction(logits) for name in ("w", None))
-    assert best_factor(plain) < 1.5 < best_factor(weighted) < 5
+    prediction = tp.as_task_classif(frame, "y").prediction(logits)
+    assert best_factor(prediction) < 1.5 < best_factor(prediction, frame["w"].to_numpy(float)) < 5
 
 
 @pytest.mark.parametrize("kind", TASKS)
@@ -99,10 +99,15 @@ def test_sizes_follow_the_rows_unless_they_are_given(n_rows, sizes):
 
 @pytest.mark.parametrize(
     ("n_rows", "values", "measures"),
-    [(3000, {}, ["classif.ce"]), (300, {}, ["classif.brier"]), (3000, {"loss__class_weight": "balanced"}, [])],
+    [
+        (3000, {}, ["classif.ce"]),
+        (300, {}, ["classif.brier"]),
+        (3000, {"threshold": 0.1}, ["classif.brier"]),
+        (3000, {"loss__class_weight": "balanced"}, []),
+    ],
 )
 def test_what_picks_the_epoch(n_rows, values, measures):
-    member = lrn("classif.auto", **values)._member_for(TASKS["classes"][0].filter(range(n_rows)))
+    member = lrn("classif.auto", **values)._member_for(TASKS["binary"][0].filter(range(n_rows)))
     assert [tp.msr(measure).id for measure in member.param_set["measures_valid"]] == measures
 
 
@@ -152,3 +157,71 @@ def test_a_time_limit_takes_no_more_rows_than_a_member_could_use(clock):
     task = tp.as_task_regr(pd.DataFrame({"x": np.arange(50_000), "y": np.arange(50_000)}), "y")
     held_out = quick("regr", time_limit=2).train(task).oof_prediction.row_ids
     assert len(held_out) == 20_000 // 8 and held_out.max() > 49_000
+
+
+def test_a_class_with_one_row_may_be_the_only_other_class():
+    learner = quick(n_members=8, epochs=1).train(tp.as_task_classif(FRAME[:20].assign(y=np.arange(20) == 3), "y"))
+    assert len(learner.members) == 7 and 3 not in learner.oof_prediction.row_ids
+
+
+def test_rows_of_weight_zero_change_nothing():
+    frame = FRAME[:30].assign(y=X[:30, 0], w=[1.0] * 6 + [0.0] * 24)
+    padded, plain = (quick("regr").train(tp.as_task_regr(rows, "y", weights="w")) for rows in (frame, frame[:6]))
+    assert np.array_equal(padded.predict_newdata(frame).values, plain.predict_newdata(frame).values)
+
+
+def test_a_constant_target_is_predicted_exactly():
+    task = tp.as_task_regr(FRAME[:20].assign(y=1e-6, z=X[:20, 0]), ["y", "z"])
+    values = quick("regr").train(task).predict(task).values
+    assert values[:, 0] == pytest.approx(1e-6, rel=1e-6) and values[:, 1].std() > 0.01
+
+
+def test_calibration_counts_the_rows_as_the_loss_does():
+    frame = FRAME[:160].assign(y=LOGISTIC[:160, 0], w=np.where(LOGISTIC[:160, 0], 20.0, 1.0))
+    by_row = quick(loss__class_weight=1.0).train(tp.as_task_classif(frame, "y", weights="w"))
+    by_class = quick(loss__class_weight=20.0).train(tp.as_task_classif(frame.drop(columns="w"), "y"))
+    np.testing.assert_allclose(by_class.oof_prediction.values, by_row.oof_prediction.values, atol=1e-5)
+
+
+def test_parameters_and_printing_show_what_is_used():
+    learner = lrn("classif.auto", epochs=1, n_members=2, seed=1)
+    assert [learner.param_set[name] for name in ("neurons", "batch_size", "validate")] == [None, None, "test"]
+    twin = lrn("classif.auto").configure(learner.param_set.get_values())
+    assert twin._member_for(tsk("iris")).param_set["neurons"] == 64
+    assert "members: 2, with neurons=64," in repr(learner.train(tsk("iris")))
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [({"callbacks": [], "time_limit": 5}, "schedule lr_triangle"), ({"time_limit": np.inf}, "finite")],
+)
+def test_a_time_limit_that_cannot_be_followed_is_refused(values, cause):
+    with pytest.raises(tp.ParamError, match=cause):
+        quick(**values).train(tsk("iris"))
+
+
+def test_after_an_unhurried_member_the_stack_has_all_the_time_that_is_left(clock):
+    members = quick(n_members=3, time_limit=1000).train(tsk("iris")).members
+    first, *others = (member.param_set["cb.lr_triangle.seconds"] for member in members)
+    assert first == 300 and 900 < min(others) <= max(others) < 1000
+
+
+def test_ctrl_c_does_not_promise_a_model():
+    def interrupt(ctx):
+        raise KeyboardInterrupt
+
+    learner = quick(callbacks=tp.torch_callback("interrupt", on_epoch_end=interrupt))
+    with pytest.raises(KeyboardInterrupt, match=r"^$"):
+        learner.train(tsk("iris"))
+    assert not learner.is_trained
+
+
+def test_a_stack_shows_one_bar(capsys):
+    learner = quick(progress=True).train(tsk("iris"))
+    assert capsys.readouterr().err.count("epoch 2/2 100%") == 1
+    assert learner.members[1].model.step == "stacked: 2 members"
+
+
+def test_one_stack_starts_no_workers(monkeypatch):
+    monkeypatch.delattr(runner, "on_workers")
+    assert len(quick(n_jobs=2).train(tsk("iris")).members) == 2

@@ -1,24 +1,28 @@
 """The learner for someone who only has a frame: a calibrated bag of small networks, sized by the data."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
 from torchpipes.data.prediction import ProbabilisticPrediction
-from torchpipes.data.splits import at_most
+from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
+from torchpipes.errors import ParamError
 from torchpipes.evaluation.bagging import Bag, Bagging, with_values
 from torchpipes.evaluation.calibration import best_factor, logits_of
 from torchpipes.evaluation.fits import Fit, Request, requests_for
 from torchpipes.learners import presets  # noqa: F401 (the registry finds all learners through this module)
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.preset import PresetConfig
+from torchpipes.params.param_set import Slot, restated
+from torchpipes.pipeops.model import SetLoss
 from torchpipes.registry.lookups import lrn, mlr_learners, rsmp
 
 _FOLDS = 8
@@ -27,6 +31,11 @@ _SHARE_OF_TIME = 0.3  # the most that one member gets: a few finished networks b
 _ROWS_A_SECOND = 10_000  # of a time limit; a member would not get through more
 _MAX_ROWS_TO_COUNT = 2**14
 _MIN_ROWS_OF_A_LEVEL, _MAX_LEVELS = 4, 2**14
+_CLOCK = "cb.lr_triangle.seconds"
+_RESTATED: dict[str, dict[str, Any]] = {
+    "validate": {"default": "test", "description": 'With "test", the rows that a member leaves out pick its epoch.'},
+    "measures_valid": {"description": "By default the error rate or the Brier score for classes, or else the loss."},
+}
 
 
 class Auto(Bagging):
@@ -37,12 +46,23 @@ class Auto(Bagging):
         stack: bool = True
 
     class Params(params.Params):
-        time_limit: PositiveFloat | None = Field(
+        time_limit: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = Field(
             None, description="Seconds. If they are short, fewer members train, and for fewer steps."
         )
         n_members: Annotated[PositiveInt, Field(le=1024)] | None = Field(
             None, description="By default 8, or 4 from 100,000 rows on."
         )
+        neurons: PositiveInt | None = Field(None, description="The hidden layers' width. By default 64 to 256.")
+        n_ramps: NonNegativeInt | None = Field(None, description="For all numbers together. By default 4 to 32 each.")
+        max_levels: Annotated[int, Field(ge=2)] | None = Field(
+            None, description="A category's rarer levels are pooled. By default, room for all that have 4 rows."
+        )
+        max_one_hot: PositiveInt | None = Field(
+            None, description="A category with more levels is embedded. By default 64, or 16 from 500,000 rows on."
+        )
+        epochs: NonNegativeInt | None = Field(None, description="By default 48, or fewer from 20,000 rows on.")
+        batch_size: PositiveInt | None = Field(None, description="By default 32 to 1,024, by the number of rows.")
+        eval_freq: PositiveInt | None = Field(None, description="By default 2, or 1 from 30,000 rows on.")
 
     def _default_id(self) -> str:
         return self.default_id
@@ -51,38 +71,65 @@ class Auto(Bagging):
         training = {name: self.config[name] for name in PresetConfig.model_fields}
         return {"": lrn(self.default_id.replace("auto", "ramp_mlp"), **training)}
 
+    def _slots(self) -> Iterator[tuple[str, Slot]]:
+        for name, slot in super()._slots():
+            if name in _RESTATED:
+                yield name, restated(slot, **_RESTATED[name])
+            elif slot.owner is self or name not in self.Params.model_fields:
+                yield name, slot
+
     def _fit(self, task: Task, seed: int) -> Bag:
         start, limit = time.monotonic(), self.param_vals.time_limit
+        if task.weights is not None:  # or a member might get no other rows to validate on
+            task = task.take(np.flatnonzero(task.weights))
         if limit is not None:
             task = task.take(at_most(int(_ROWS_A_SECOND * np.clip(limit, 1, task.nrow)), task.nrow))
         member = self._member_for(task)
-        n_members = self.param_vals.n_members or (8 if task.nrow < 100_000 else 4)
-        folds = int(np.clip(len(np.unique(task.row_ids if task.groups is None else task.groups)), 2, _FOLDS))
-        splits = rsmp("repeated_cv", folds=folds, repeats=-(-n_members // folds)).split(task, seed)[:n_members]
+        splits = _splits(task, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
         requests = requests_for(member, task, splits, seed)
         fits = self._trained_members(requests) if limit is None else self._trained_until(start + limit, requests)
         bag = Bag.of(task, splits[: len(fits)], fits)
-        return _calibrated(bag) if isinstance(bag.out_of_fold, ProbabilisticPrediction) else bag
+        return _calibrated(bag, task) if isinstance(bag.out_of_fold, ProbabilisticPrediction) else bag
 
     def _member_for(self, task: Task) -> Learner:
-        given, values = dict(self._parts[""].param_set.values), {"validate": "test", **_sized_for(task)}
-        has_own_loss = self.config.loss is not None or any(name.startswith("loss.") for name in given)
-        if isinstance(task, TaskClassif) and not has_own_loss and given.get("validate", "test") is not None:
-            values |= _choice_of_epoch(task)
+        given = dict(self._parts[""].param_set.values)
+        sizes = {
+            name: size if (own := self.param_vals[name]) is None else own for name, size in _sized_for(task).items()
+        }
+        values = {"validate": "test", **sizes}
+        has_own_aim = self.config.loss is not None or any(one.startswith(("loss.", "measures_valid")) for one in given)
+        if isinstance(task, TaskClassif) and not has_own_aim and given.get("validate", "test") is not None:
+            values |= _choice_of_epoch(task, given.get("threshold"))
         member: Learner = self._parts[""].clone(param_vals=values | given)
-        if self.param_vals.time_limit is not None:
-            member.param_set["cb.lr_triangle.seconds"] = _SHARE_OF_TIME * self.param_vals.time_limit
         return member.configure(seed="random")
 
     def _trained_until(self, deadline: float, requests: Sequence[Request]) -> list[Fit]:
         """The first member always trains. Its time tells how many more have room."""
+        if _CLOCK not in self.param_set:
+            raise ParamError(
+                f"{self.id}: time_limit works through the schedule lr_triangle, which callbacks= has removed or "
+                "replaced. Keep that schedule, or set epochs and n_members in the place of time_limit."
+            )
         fits: list[Fit] = []
-        count = 1
+        count, seconds = 1, _SHARE_OF_TIME * self.param_vals.time_limit
         while count > 0 and (chosen := requests[len(fits) : len(fits) + count]):
-            start = time.monotonic()
-            fits += self._trained_members(chosen)
-            count = int((deadline - time.monotonic()) * len(chosen) / (time.monotonic() - start))
+            member, start = chosen[0].learner.clone(param_vals={_CLOCK: seconds}), time.monotonic()
+            fits += self._trained_members([replace(request, learner=member) for request in chosen])
+            now = time.monotonic()
+            count = int((deadline - now) * len(chosen) / (now - start))
+            if now - start < seconds:  # no need to hurry, and a stack, which shares one clock, needs more than a share
+                seconds = deadline - now
         return fits
+
+
+def _splits(task: Task, n_members: int, seed: int) -> list[Split]:
+    """One for each member. A fold that would leave a single class to train on gets none."""
+    folds = int(np.clip(len(np.unique(task.row_ids if task.groups is None else task.groups)), 2, _FOLDS))
+    splits: list[Split] = rsmp("repeated_cv", folds=folds, repeats=-(-n_members // folds)).split(task, seed)
+    if isinstance(task, TaskClassif) and len(task.target_names) == 1:
+        codes = task.class_codes()
+        splits = [one for one in splits if np.ptp(codes[~np.isin(task.row_ids, one.test)])] or splits
+    return splits[:n_members]
 
 
 def _sized_for(task: Task) -> dict[str, Any]:
@@ -99,12 +146,13 @@ def _sized_for(task: Task) -> dict[str, Any]:
     }
 
 
-def _choice_of_epoch(task: TaskClassif) -> dict[str, Any]:
+def _choice_of_epoch(task: TaskClassif, threshold: float | None) -> dict[str, Any]:
     """The log loss would stop at the first overconfidence, which averaging and calibration cure.
 
     The error rate does not, but tells epochs apart only where there are many errors to make.
+    Under a threshold, it would favour the epochs that undo the threshold.
     """
-    if task.nrow - np.bincount(task.class_codes()).max() >= max(600, task.nrow / 20):
+    if threshold is None and task.nrow - np.bincount(task.class_codes()).max() >= max(600, task.nrow / 20):
         return {"measures_valid": ["classif.ce"], "min_delta": -1e-9}  # the last of equal scores
     return {"measures_valid": ["classif.brier"]}
 
@@ -126,11 +174,12 @@ def _n_levels(task: Task) -> int:
     return int(np.clip(most + 1, 64, _MAX_LEVELS))
 
 
-def _calibrated(bag: Bag) -> Bag:
+def _calibrated(bag: Bag, task: Task) -> Bag:
     """The factor goes into the heads' weights, so the members stay ordinary networks."""
     held_out = bag.out_of_fold
     assert held_out is not None
-    factor = best_factor(held_out)
+    [loss] = (op._parts[""] for op in bag.members[0].graph_model.pipeops.values() if isinstance(op, SetLoss))
+    factor = best_factor(held_out, loss.row_weights(held_out.task, task))
     with torch.no_grad():
         for member in bag.members:
             for weight in member.network.get_submodule("head").parameters():

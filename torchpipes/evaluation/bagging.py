@@ -18,6 +18,7 @@ from torchpipes.evaluation.resampling import to_learner
 from torchpipes.evaluation.runner import Runner
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.wrapper import Wrapper
+from torchpipes.params.schema import format_values
 from torchpipes.registry.lookups import rsmp
 
 
@@ -61,6 +62,12 @@ class Bagging(Wrapper):
             raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
         return prediction
 
+    def __repr__(self) -> str:
+        if not self.is_trained:
+            return super().__repr__()
+        values = {name: value for name, value in self.members[0].param_set.values.items() if name != "seed"}
+        return f"{super().__repr__()}\n  members: {len(self.members)}, with {format_values(values) or 'the defaults'}"
+
     def _default_id(self) -> str:
         return f"{self.config.learner.id}.bagged"
 
@@ -74,7 +81,8 @@ class Bagging(Wrapper):
 
     def _trained_members(self, requests: Sequence[Request]) -> list[Fit]:
         progress = self.param_set.values.get("progress")
-        fits = Runner(self.config.n_jobs, self.config.stack, progress, keeps_models=True).run(requests, "bagging")
+        runner = Runner(self.config.n_jobs, self.config.stack, progress, keeps_models=True, isolates=False)
+        fits = runner.run(requests, "bagging")
         for number, fit in enumerate(fits):
             if fit.error is not None:
                 fit.error.add_note(f"This happened in member {number} of the bag.")

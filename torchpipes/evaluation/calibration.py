@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import at_most
 from torchpipes.data.task_types import TaskClassif
@@ -23,11 +24,11 @@ def logits_of(prediction: Prediction) -> torch.Tensor:
     return (probabilities[:, [task.positive_code]] if isinstance(task, TaskClassif) else probabilities).logit(_TINY)
 
 
-def best_factor(held_out: Prediction) -> float:
+def best_factor(held_out: Prediction, row_weights: Array | None = None) -> float:
     """The factor with the least log loss, for classes or several labels."""
     task, rows = held_out.task, at_most(_MAX_VALUES // held_out.values.shape[1], len(held_out))
     logits, target = logits_of(held_out)[rows].float(), task.encode_target()[rows]
-    weights = torch.ones(len(target)) if task.weights is None else torch.tensor(task.weights[rows]).float()
+    weights = torch.ones(len(target)) if row_weights is None else torch.tensor(row_weights[rows]).float()
     weights = (weights / weights.mean()).nan_to_num()
     entropy = F.cross_entropy if _has_rivals(held_out) else F.binary_cross_entropy_with_logits
 

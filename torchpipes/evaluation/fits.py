@@ -4,7 +4,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import cloudpickle
@@ -17,8 +17,9 @@ from torchpipes.data.task import Task
 from torchpipes.errors import DataError, TrainingError
 from torchpipes.learners.learner import Learner, Trained, model_op
 from torchpipes.learners.wrapper import Wrapper, own_seed
+from torchpipes.params import ParamVals
 from torchpipes.training.job import Job
-from torchpipes.training.loop import run_jobs
+from torchpipes.training.loop import Interrupted, run_jobs
 from torchpipes.training.stacking import stack_key
 
 NO_PARTNER = "no other fit has the same structure"
@@ -142,9 +143,14 @@ class Bundle:
 
 
 def _run_stack(stack: Sequence[Prepared]) -> Iterable[Learner | Fit]:
+    first, *others = (prepared.job for prepared in stack)
+    # They advance together, so one bar stands for all.
+    others = [replace(job, settings=ParamVals({**job.settings, "progress": False})) for job in others]
     try:
         with torch.inference_mode(False):
-            results = run_jobs([prepared.job for prepared in stack])
+            results = run_jobs([first, *others])
+    except Interrupted:  # which says that the learner has the model so far
+        raise KeyboardInterrupt from None
     except Exception as error:
         return [Fit.failed(error) for _ in stack]
     for (learner, _, trained), result in zip(stack, results, strict=True):

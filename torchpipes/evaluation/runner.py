@@ -26,6 +26,7 @@ class Runner:
     stack: bool = True
     progress: bool | None = None
     keeps_models: bool = False
+    isolates: bool = True  # even a single bundle goes to a worker, so that its crash is only a failed fit
 
     def run(self, requests: Sequence[Request], title: str) -> list[Fit]:
         """One fit for each request, in their order."""
@@ -42,7 +43,7 @@ class Runner:
         is_quiet = self.progress is False or not is_local
         bundles, refused = self._plan(requests, is_quiet, _KEPT_VALUES if is_local else 0)
         yield from refused.items()
-        if is_local:
+        if is_local or (len(bundles) == 1 and not self.isolates):
             for bundle in bundles:
                 yield from bundle.run(self.keeps_models, is_quiet).items()
             return

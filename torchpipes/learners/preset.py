@@ -1,16 +1,14 @@
 """The base of the ready-made learners: parameters, and a function that builds a graph from them."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import Field
-from pydantic.fields import FieldInfo
 
 from torchpipes import params
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
 from torchpipes.learners.learner import Learner, TrainingConfig, completed, training_slots
-from torchpipes.params.param_set import Slot
+from torchpipes.params.param_set import Slot, restated
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import CallbacksLike, OptimizerLike
 from torchpipes.registry.lookups import po
@@ -23,18 +21,6 @@ class PresetConfig(TrainingConfig):
     callbacks: CallbacksLike | None = Field(  # type: ignore[assignment]
         None, description="They join the preset's own. A schedule replaces its schedule, and `[]` removes all."
     )
-
-
-class _SlotWithDefault(Slot):
-    """A training parameter whose default is the preset's."""
-
-    default: Any
-
-    @property
-    def field(self) -> FieldInfo:
-        field = copy.copy(super().field)
-        field.default, field.default_factory = self.default, None
-        return field
 
 
 class Preset(Learner):
@@ -85,10 +71,7 @@ class Preset(Learner):
         yield from ((name, Slot(self, name)) for name in self._schema().model_fields)
         defaults = self._defaults()
         for name, slot in training_slots(self._parts["training"]):
-            if name in defaults:
-                slot = _SlotWithDefault(*slot)
-                slot.default = defaults[name]
-            yield name, slot
+            yield name, restated(slot, default=defaults[name]) if name in defaults else slot
 
     @property
     def _own_callbacks(self) -> list[str]:

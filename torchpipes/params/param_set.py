@@ -48,6 +48,24 @@ class Slot(NamedTuple):
         return self.field.get_default(call_default_factory=True)
 
 
+class _RestatedSlot(Slot):
+    changes: dict[str, Any]
+
+    @property
+    def field(self) -> FieldInfo:
+        field = copy.copy(super().field)
+        for name, value in self.changes.items():
+            setattr(field, name, value)
+        return field
+
+
+def restated(slot: Slot, **changes: Any) -> Slot:
+    """A part's parameter, with the `default` or `description` that it has in the whole."""
+    twin = _RestatedSlot(*slot)
+    twin.changes = {"default_factory": None, **changes} if "default" in changes else changes
+    return twin
+
+
 class ParamSet:
     """Parameters by name, nested ones as `<prefix>.<name>`. Changes go straight to their owners."""
 

@@ -127,16 +127,19 @@ class Decoder:
 
     @classmethod
     def standardising(cls, target: torch.Tensor, weights: Array | None = None) -> Decoder:
-        """A decoder under which each column of this target has mean 0 and standard deviation 1."""
+        """A decoder under which each column of this target has mean 0 and standard deviation 1.
+
+        A constant column has the scale 0, so it is predicted exactly, however small its units are.
+        """
         values = target.double().numpy()
         mean = np.average(values, 0, weights)
         center, scale = torch.tensor(mean), torch.tensor(np.average((values - mean) ** 2, 0, weights)).sqrt()
-        return cls(center, torch.where(scale > 1e-12 * center.abs(), scale, 1))
+        return cls(center, torch.where(scale > 1e-12 * center.abs(), scale, 0))
 
     def encode(self, target: torch.Tensor) -> torch.Tensor:
         """The target in the network's units and precision."""
         if self.center is not None and self.scale is not None:
-            target = (target - self.center) / self.scale
+            target = (target - self.center) / torch.where(self.scale > 0, self.scale, 1)
         return target.float() if target.is_floating_point() else target
 
     def prediction(self, task: Task, output: torch.Tensor) -> Prediction:
