@@ -40,6 +40,7 @@ bench: .venv/installed bench-images
 	$(BIN)/python benchmarks/graphs.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/saving.py
 
 # In the vision environment, since skorch augments with torchvision.
 bench-images: .venv-vision/installed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,9 @@ from torchpipes.data.reading import read_numbers
 from torchpipes.data.task import Task
 from torchpipes.data.text import refuse_variant_spellings
 from torchpipes.errors import DataError, listing
+
+# Validation asks for them in every epoch. Kept outside the task, they reach neither its views nor its pickles.
+_CLASS_CODES: WeakKeyDictionary[Task, Array] = WeakKeyDictionary()
 
 
 class TaskClassif(Task):
@@ -59,6 +63,11 @@ class TaskClassif(Task):
 
     def class_codes(self) -> Array:
         """Each row's position among the classes, or -1 for a class that training did not have."""
+        if self not in _CLASS_CODES:
+            _CLASS_CODES[self] = self._read_class_codes()
+        return _CLASS_CODES[self].copy()
+
+    def _read_class_codes(self) -> Array:
         if len(self.target_names) > 1:
             most_likely: Array = numeric_truth(self.truth()).argmax(axis=1)
             return most_likely
