@@ -13,7 +13,7 @@ from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, OptionalTask, builtin
 from torchpipes.pipeops.layers.numeric import FittedOnRows, uniform_weights
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
-from torchpipes.training.steps.ramp_rule import record_ramp_linear
+from torchpipes.training.steps.layer_rules.ramps import record_ramp_linear
 from torchpipes.training.steps.tape import member_rule
 
 _FAR = 1e30
