@@ -306,7 +306,7 @@ PROBLEMS = {
     "tokenizer_num": partial(by_feature, "d_token"),
     "tokenizer_categ": tokenizer_categ,
     "smooth_clip": lambda r: ({}, [r.shape(0)], torch.tanh),
-    **dict.fromkeys(("feature_scale", "parametric_activation"), lambda r: ({}, [r.shape(0)], lambda x: x.mT.mT)),
+    **dict.fromkeys(("feature_scale", "parametric_activation"), lambda r: ({}, [r.shape()], lambda x: x.mT.mT)),
     **dict.fromkeys(
         ("periodic_embedding", "pbld_embedding", "piecewise_linear_embedding"), partial(by_feature, "d_embedding")
     ),
