@@ -104,5 +104,5 @@ def test_hooks_and_replacements_of_the_optimizers_step_are_seen():
 
 def test_no_other_file_calls_a_private_function_of_torch():
     files = Path(torchpipes.__file__).parent.rglob("*.py")
-    pattern = re.compile(r"(?<!\")\b(torch|aten)(\.\w+)*\._[a-zA-Z]")
+    pattern = re.compile(r"\b(torch|aten)(\.\w+)*\._[a-zA-Z]")
     assert [path.name for path in files if pattern.search(path.read_text(encoding="utf-8"))] == ["internals.py"]

@@ -11,6 +11,8 @@ Tensors = Sequence[torch.Tensor]
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
+ONNX_REGISTRY_LOGGER = "torch.onnx._internal.exporter._registration"
+
 
 def change_count(tensor: torch.Tensor) -> int:
     """A count of the changes in place, which all views of one memory share."""

@@ -15,9 +15,10 @@ from torchpipes.errors import ExportError
 from torchpipes.interop.export.program import example_inputs, first_line, traced
 from torchpipes.interop.export.writer import OPSET
 from torchpipes.learners.learner import Learner
+from torchpipes.training.internals import ONNX_REGISTRY_LOGGER
 from torchpipes.training.outputs import main_output
 
-_NOISY_LOGGERS = ("torch.onnx._internal.exporter._registration", "onnxscript.optimizer._constant_folding")
+_NOISY_LOGGERS = (ONNX_REGISTRY_LOGGER, "onnxscript.optimizer._constant_folding")
 
 
 def converted(learners: Sequence[Learner], schema: Task) -> Any:

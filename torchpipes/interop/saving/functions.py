@@ -41,7 +41,7 @@ def library(name: str) -> dict[str, Any]:
     if name != "torch":
         return {}
     functional, schedulers = torch.nn.functional, torch.optim.lr_scheduler
-    homes = ("torch", "torch._C._nn", "torch.nn.functional")
+    homes = ("torch", functional.gelu.__module__, "torch.nn.functional")
     return {
         **_public("torch", torch, lambda name, one: inspect.isbuiltin(one) and hasattr(torch.Tensor, name)),
         **_public("torch.special", torch.special, lambda _, one: inspect.isbuiltin(one)),
