@@ -12,7 +12,7 @@ from torchpipes import params
 from torchpipes.errors import ParamError
 from torchpipes.registry.lookups import mlr3torch_callbacks
 from torchpipes.training.callback import TorchCallback
-from torchpipes.training.callbacks.schedulers import Scheduler
+from torchpipes.training.callbacks.schedulers import Scheduler, WholeFitByStep
 from torchpipes.training.randomness import seed_for
 
 _LEAST_DROPOUT = 0.01  # the fast step draws no rarer masks
@@ -25,10 +25,8 @@ class CosLog(Scheduler):
 
     default_id, length_argument = "lr_coslog", "total_steps"
 
-    class Params(params.Params):
+    class Params(WholeFitByStep):
         n_cycles: int = Field(4, ge=1, le=32)
-        total_steps: PositiveInt | None = Field(None, description="By default, the whole fit.")
-        step_on_epoch: bool = Field(False, description="Advance after each epoch, and not after each step.")
 
     def _make(self, arguments: dict[str, Any]) -> Any:
         stretch, total = 2 ** arguments["n_cycles"] - 1, arguments["total_steps"]

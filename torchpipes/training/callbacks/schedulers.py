@@ -25,6 +25,10 @@ class _ByStep(params.Params):
     step_on_epoch: bool = Field(False, description="Advance after each epoch, and not after each step.")
 
 
+class WholeFitByStep(_ByStep):
+    total_steps: PositiveInt | None = _WHOLE_FIT
+
+
 class Scheduler(TorchCallback):
     """A subclass names a torch scheduler in `generator`, and the argument that is the schedule's length."""
 
@@ -194,9 +198,8 @@ class OneCycle(Scheduler):
 
     default_id, generator, length_argument = "lr_one_cycle", lr_scheduler.OneCycleLR, "total_steps"
 
-    class Params(_ByStep):
+    class Params(WholeFitByStep):
         max_lr: PositiveFloat | list[PositiveFloat]
-        total_steps: PositiveInt | None = _WHOLE_FIT
         pct_start: params.Probability = 0.3
         anneal_strategy: Literal["cos", "linear"] = "cos"
         cycle_momentum: bool = True

@@ -3,13 +3,13 @@
 import time
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 from torch.optim import lr_scheduler
 
 from torchpipes import params
 from torchpipes.errors import ParamError
 from torchpipes.registry.lookups import mlr3torch_callbacks
-from torchpipes.training.callbacks.schedulers import Scheduler
+from torchpipes.training.callbacks.schedulers import Scheduler, WholeFitByStep
 
 
 @mlr3torch_callbacks.builtin
@@ -18,13 +18,11 @@ class Triangle(Scheduler):
 
     default_id, length_argument = "lr_triangle", "total_steps"
 
-    class Params(params.Params):
+    class Params(WholeFitByStep):
         warmup: params.Fraction = Field(0.1, description="The share of the steps in which the rate rises.")
-        total_steps: PositiveInt | None = Field(None, description="By default, the whole fit.")
         seconds: PositiveFloat | None = Field(
             None, description="If the steps would take longer, the rate follows the clock, and the fit ends on time."
         )
-        step_on_epoch: bool = Field(False, description="Advance after each epoch, and not after each step.")
 
     def _make(self, arguments: dict[str, Any]) -> Any:
         warmup, total, seconds = arguments["warmup"], arguments["total_steps"], arguments["seconds"]
