@@ -24,6 +24,7 @@ from torchpipes.learners.preset import PresetConfig
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.pipeops.model import SetLoss
 from torchpipes.registry.lookups import lrn, mlr_learners, rsmp
+from torchpipes.training.settings import LAST_OF_EQUALS
 
 _FOLDS = 8
 _RAMPS_IN_ALL, _RAMPS_FOR_EACH = 256, (4, 32)
@@ -153,17 +154,16 @@ def _choice_of_epoch(task: TaskClassif, threshold: float | None) -> dict[str, An
     Under a threshold, it would favour the epochs that undo the threshold.
     """
     if threshold is None and task.nrow - np.bincount(task.class_codes()).max() >= max(600, task.nrow / 20):
-        return {"measures_valid": ["classif.ce"], "min_delta": -1e-9}  # the last of equal scores
+        return {"measures_valid": ["classif.ce"], "min_delta": LAST_OF_EQUALS}
     return {"measures_valid": ["classif.brier"]}
 
 
 def _n_ramps(task: Task) -> int:
-    sample = task.take(at_most(_MAX_ROWS_TO_COUNT, task.nrow))
-    columns = sample.columns.values()
+    if "lazy_tensor" in task.feature_types.values():
+        return _RAMPS_IN_ALL
+    columns = task.take(at_most(_MAX_ROWS_TO_COUNT, task.nrow)).columns.values()
     gaps = [len(np.unique(one.present())) - 1 for one in columns if one.kind in ("numeric", "integer")]
     gaps = [one for one in gaps if one > 1] + [_RAMPS_IN_ALL] * 3 * sum(one.kind == "date" for one in columns)
-    if any(one.kind == "lazy_tensor" for one in columns):
-        return _RAMPS_IN_ALL
     return int(np.minimum(gaps, np.clip(_RAMPS_IN_ALL // max(len(gaps), 1), *_RAMPS_FOR_EACH)).sum())
 
 

@@ -25,6 +25,8 @@ def _device_name(name: str | torch.device) -> str:
 Measures = Annotated[Sequence[Measure], pydantic.BeforeValidator(as_measures)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
+LAST_OF_EQUALS = -1e-9  # a `min_delta` under which the last of equal scores is the best
+
 
 class TrainingParams(params.Params):
     epochs: NonNegativeInt = Field(100, description="Passes over the training rows.")
@@ -79,7 +81,9 @@ class TrainingParams(params.Params):
     eval_freq: PositiveInt = Field(1, description="Epochs between evaluations; the last is always evaluated.")
     patience: NonNegativeInt = Field(0, description="Stop after this many evaluations without gain; 0: never.")
     min_delta: float = Field(
-        0.0, ge=-1e-9, description="A gain must be larger than this. With -1e-9, the last of equal scores is the best."
+        0.0,
+        ge=LAST_OF_EQUALS,
+        description="A gain must be larger than this. With -1e-9, the last of equal scores is the best.",
     )
     restore_best_weights: bool = Field(True, description="With validation, end with the best epoch's weights.")
 

@@ -15,6 +15,7 @@ from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.activations import BlendedActivation
 from torchpipes.registry.lookups import mlr_learners, nn, po
 from torchpipes.training.job import Job
+from torchpipes.training.settings import LAST_OF_EQUALS
 
 _TRAINING: dict[str, Any] = {
     "epochs": 256,
@@ -26,7 +27,8 @@ _TRAINING: dict[str, Any] = {
     "opt.decay_factors": {"*linear.bias": 0.0, "head.bias": 0.0},
     "opt.by_fan_in": ("*linear.weight", "head.weight"),
 }
-_BY_ERROR_RATE = {"measures_valid": "classif.ce", "min_delta": -1e-9}  # the loss is best long before the errors are
+# The loss is best long before the errors are.
+_BY_ERROR_RATE = {"measures_valid": "classif.ce", "min_delta": LAST_OF_EQUALS}
 _SEARCH_SPACE = {
     "p": to_tune([0.0, 0.15, 0.3]),
     "activation": to_tune(["relu", "selu", "mish"]),
