@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
@@ -52,6 +53,12 @@ class Prediction:
         if measures is None and self.task.default_measure is None:
             raise ParamError(f"A {self.task.task_type!r} task has no default measure. Pass one, or a function.")
         return as_measure(measures or type(self.task).default_measure).score(self)
+
+    def with_values(self, task: Task, values: Any) -> Self:
+        """A prediction of the same kind, and with the same threshold."""
+        twin = copy.copy(self)
+        twin.task, twin.values = task, values
+        return twin
 
     def to_frame(self) -> pd.DataFrame:
         """The truth, if there is one, beside all that was predicted."""

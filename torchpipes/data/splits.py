@@ -46,6 +46,7 @@ class _Units(NamedTuple):
     sizes: Array
     strata: Array  # that of each unit's first row
     row_strata: Array
+    are_groups: bool
 
     @classmethod
     def of(cls, task: Task, n_parts: int) -> "_Units":
@@ -56,7 +57,7 @@ class _Units(NamedTuple):
             raise DataError(f"The task {task.id!r} has too few {kind} ({len(sizes)}) for {n_parts} parts.")
         strata = task.strata()
         strata = np.zeros(task.nrow, int) if strata is None else np.unique(strata, return_inverse=True)[1]
-        return cls(of_row, sizes, strata[first_row], strata)
+        return cls(of_row, sizes, strata[first_row], strata, task.groups is not None)
 
 
 def split_positions(task: Task, ratios: list[float], rng: np.random.Generator) -> list[Array]:
@@ -90,8 +91,9 @@ def _sorted_at_random(keys: Array, rng: np.random.Generator) -> Array:
 def _fold_of_row(units: _Units, n_folds: int, rng: np.random.Generator) -> Array:
     """Folds of like size and like shares of the strata."""
     fold_of_unit = np.empty(len(units.sizes), int)
-    if units.sizes.max() == 1:
-        fold_of_unit[_sorted_at_random(units.strata, rng)] = np.arange(len(units.sizes)) % n_folds
+    if not units.are_groups or units.sizes.max() == 1:  # each unit has one stratum, so they are dealt out in turn
+        order = _sorted_at_random(units.strata * len(units.of_row) - units.sizes, rng)
+        fold_of_unit[order] = np.arange(len(units.sizes)) % n_folds
         return fold_of_unit[units.of_row]
     # From the largest on, each unit goes to the fold that has the least of its strata.
     totals = np.bincount(units.row_strata)

@@ -43,6 +43,9 @@ class Task:
     default_loss: ClassVar[Any] = None
     default_measure: ClassVar[Any] = None
 
+    has_chosen_features = False  # by `features=` or `select`
+    left_out: tuple[str, ...] = ()  # the identifiers that a learner did without
+
     _used: frozenset[str] = frozenset()
     _transforms: tuple[tuple[Callable[[Array], Any], Callable[[Array], Any]], ...] = ()  # of the target, and back
 
@@ -62,7 +65,7 @@ class Task:
         require_columns(self._target_names, frame.columns.tolist(), "target")
         if not len(frame):
             raise DataError("The data have no rows.")
-        self.id = id
+        self.id, self.has_chosen_features = id, features is not None
         self._weights_name = None if weights is None else str(weights)
         others = [*self._target_names, *(roles.as_name(name) for name in (weights, group) if name is not None)]
         names = roles.feature_names(frame, features, others)
@@ -192,7 +195,8 @@ class Task:
         """A view with only these features, in the frame's order."""
         wanted = dict.fromkeys(roles.as_names(features))
         require_columns(wanted, self._columns, "feature")
-        return self.with_columns({name: column for name, column in self._columns.items() if name in wanted})
+        columns = {name: column for name, column in self._columns.items() if name in wanted}
+        return self._with(_columns=columns, has_chosen_features=True)
 
     def filter(self, rows: RowIds | None) -> Self:
         """A view of the rows with these ids, in that order, or of those that a boolean mask marks."""

@@ -10,6 +10,9 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
+from torchpipes.data.column import Array
+from torchpipes.data.inner_splits import InnerSplits
+from torchpipes.data.measures import as_measures
 from torchpipes.data.prediction import ProbabilisticPrediction
 from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
@@ -86,10 +89,10 @@ class Auto(Bagging):
         if limit is not None:
             task = task.take(at_most(int(_ROWS_A_SECOND * np.clip(limit, 1, task.nrow)), task.nrow))
         member = self._member_for(task)
-        splits = _splits(task, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
+        splits = _splits(task, member, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
         requests = requests_for(member, task, splits, seed)
         fits = self._trained_members(requests) if limit is None else self._trained_until(start + limit, requests)
-        bag = Bag.of(task, splits[: len(fits)], fits)
+        bag = Bag.of(task, fits)
         return _calibrated(bag, task) if isinstance(bag.out_of_fold, ProbabilisticPrediction) else bag
 
     def _member_for(self, task: Task) -> Learner:
@@ -123,14 +126,25 @@ class Auto(Bagging):
         return fits
 
 
-def _splits(task: Task, n_members: int, seed: int) -> list[Split]:
-    """One for each member. A fold that would leave a single class to train on gets none."""
-    folds = int(np.clip(len(np.unique(task.row_ids if task.groups is None else task.groups)), 2, _FOLDS))
-    splits: list[Split] = rsmp("repeated_cv", folds=folds, repeats=-(-n_members // folds)).split(task, seed)
-    if isinstance(task, TaskClassif) and len(task.target_names) == 1:
-        codes = task.class_codes()
-        splits = [one for one in splits if np.ptp(codes[~np.isin(task.row_ids, one.test)])] or splits
-    return splits[:n_members]
+def _splits(task: Task, member: Learner, n_members: int, seed: int) -> list[Split]:
+    """One for each member, with as many folds as leave each of them able to pick an epoch."""
+    inner, rows = InnerSplits(task), task.without_features()
+    measures = as_measures(member.param_set["measures_valid"])[:1]
+    has_classes = isinstance(task, TaskClassif) and len(task.target_names) == 1
+
+    def has_two_classes(ids: Array) -> bool:
+        return not has_classes or rows.truth(ids).nunique() > 1
+
+    def can_validate(split: Split) -> bool:
+        return has_two_classes(split.test) and not any(one.is_undefined_on(rows.filter(split.test)) for one in measures)
+
+    def splits_with(folds: int) -> list[Split]:
+        return inner.of(rsmp("repeated_cv", folds=folds, repeats=-(-n_members // folds)), seed)
+
+    most = int(np.clip(inner.n_units, 2, _FOLDS))
+    candidates = map(splits_with, range(most, 1, -1))
+    splits = next((splits for splits in candidates if all(map(can_validate, splits))), None) or splits_with(most)
+    return ([split for split in splits if has_two_classes(split.train)] or splits)[:n_members]
 
 
 def _sized_for(task: Task) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ import pydantic
 
 from torchpipes import params
 from torchpipes.data.column import Array
+from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.evaluation.fits import Fit, Request, requests_for
@@ -29,10 +30,10 @@ class Bag(NamedTuple):
     out_of_fold: Prediction | None  # a saved file holds no rows
 
     @classmethod
-    def of(cls, task: Task, splits: Sequence[Split], fits: Sequence[Fit]) -> "Bag":
+    def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
         """From the finished fits of some splits."""
         predictions = [fit.prediction for fit in fits if fit.prediction is not None]
-        tested = [split.test for split in splits]
+        tested = [one.row_ids for one in predictions]
         held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, np.concatenate(tested))))
         values = _mean_by_row(tested, predictions, held_out.row_ids)
         members = [fit.learner for fit in fits if fit.learner is not None]
@@ -74,15 +75,19 @@ class Bagging(Wrapper):
     def _make_parts(self) -> dict[str, Any]:
         return {"": self.config.learner.clone()}
 
+    def _usable(self, task: Task) -> Task:
+        usable: Task = self._parts[""]._usable(task)
+        return usable
+
     def _fit(self, task: Task, seed: int) -> Bag:
         config, member = self.config, self._parts[""].clone(seed="random")  # each gets a seed of its own
-        splits = rsmp("repeated_cv", folds=config.folds, repeats=config.repeats).split(task, seed)
-        return Bag.of(task, splits, self._trained_members(requests_for(member, task, splits, seed)))
+        splits = InnerSplits(task).of(rsmp("repeated_cv", folds=config.folds, repeats=config.repeats), seed)
+        return Bag.of(task, self._trained_members(requests_for(member, task, splits, seed)))
 
     def _trained_members(self, requests: Sequence[Request]) -> list[Fit]:
         progress = self.param_set.values.get("progress")
         runner = Runner(self.config.n_jobs, self.config.stack, progress, keeps_models=True, isolates=False)
-        fits = runner.run(requests, "bagging")
+        fits = runner.run([replace(request, is_held_out=True) for request in requests], "bagging")
         for number, fit in enumerate(fits):
             if fit.error is not None:
                 fit.error.add_note(f"This happened in member {number} of the bag.")

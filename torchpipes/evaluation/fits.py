@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from torchpipes.data.inner_splits import in_parts
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
@@ -23,6 +24,7 @@ from torchpipes.training.loop import Interrupted, run_jobs
 from torchpipes.training.stacking import stack_key
 
 NO_PARTNER = "no other fit has the same structure"
+_HELD_OUT_PARTS = 4
 
 
 class Prepared(NamedTuple):
@@ -35,12 +37,16 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A fit to be made. `seed` is for a learner that has none of its own."""
+    """A fit to be made. `seed` is for a learner that has none of its own.
+
+    With `is_held_out`, test rows that pick the best epoch get a `HeldOutPrediction`, and not that epoch's.
+    """
 
     learner: Learner
     task: Task
     split: Split
     seed: int
+    is_held_out: bool = False
 
     def own_learner(self, is_quiet: bool) -> Learner:
         """An untrained copy of the learner, set up for this split."""
@@ -57,12 +63,14 @@ class Request:
         return learner
 
     def prepare(self, is_quiet: bool) -> Prepared:
-        learner = self.own_learner(is_quiet)
+        learner, parts = self.own_learner(is_quiet), tuple[int, ...]()
+        if self.is_held_out and validates_on_test(self.learner) and learner.param_set["restore_best_weights"]:
+            learner.validate, parts = in_parts(learner.validate, _HELD_OUT_PARTS)
         with torch.inference_mode(False):
             job, trained = learner.prepare(self.task, self.split.train)
         if validates_on_test(self.learner):  # the job has the rows now, and a model must not keep them
             learner.validate = model_op(trained.graph).param_set["validate"] = "test"
-        return Prepared(learner, job, trained)
+        return Prepared(learner, replace(job, valid_parts=parts), trained)
 
 
 @dataclass(eq=False)
@@ -132,11 +140,13 @@ class Bundle:
             yield from zip(stack, _run_stack(list(stack.values())), strict=True)
 
     def _tested(self, learner: Learner, request: Request) -> Fit:
+        step, prediction = "", None
+        if not isinstance(learner, Wrapper):
+            step, prediction, learner.model.held_out = learner.model.step, learner.model.held_out, None
         try:
-            prediction = learner.predict(request.task, request.split.test)
+            prediction = prediction or learner.predict(request.task, request.split.test)
         except Exception as error:
             return Fit.failed(error)
-        step = "" if isinstance(learner, Wrapper) else learner.model.step
         if self.why_alone and not step.startswith("stacked"):
             step = "; ".join(filter(None, [f"one by one: {self.why_alone}", step]))
         return Fit(prediction, learner, best_epoch=learner.internal_tuned_values.get("epochs"), step=step)

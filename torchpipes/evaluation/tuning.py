@@ -12,6 +12,7 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from torchpipes import params
+from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Resampling
@@ -171,7 +172,9 @@ class AutoTuner(Wrapper):
         return f"{self.config.learner.id}.tuned"
 
     def _fit(self, task: Task, seed: int) -> _Tuned:
-        result = tune(task, **self.config, seed=seed)
+        train_sets, test_sets = zip(*InnerSplits(task).of(self.config.resampling, seed), strict=True)
+        inner = rsmp("custom", train_sets=train_sets, test_sets=test_sets)
+        result = tune(task, **{**self.config, "resampling": inner}, seed=seed)
         learner = result.learner.clone()
         if own_seed(learner) is None:
             learner.param_set["seed"] = seed

@@ -14,6 +14,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from torchpipes import params
 from torchpipes.data.column import NUMBERS, Array
+from torchpipes.data.identifiers import without_identifiers
 from torchpipes.data.prediction import Prediction, PredictionClassif, PredictionMultilabel
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskRegr
@@ -73,6 +74,13 @@ class SklearnLearner(Wrapper):
             self._names = tuple(self.config.estimator.get_params())
         return _untyped_params(self._names)
 
+    def _usable(self, task: Task) -> Task:
+        return without_identifiers(task) if self._chooses_preprocessing else task
+
+    @property
+    def _chooses_preprocessing(self) -> bool:
+        return self.config.preprocess == "auto" and not isinstance(self.config.estimator, Pipeline)
+
     def _fit(self, task: Task, seed: int) -> _Fitted:
         values = {name.replace(".", "__"): value for name, value in self.param_set.values.items() if name != "seed"}
         estimator = sklearn.base.clone(_unfitted(self.config.estimator).set_params(**values))
@@ -110,7 +118,7 @@ class SklearnLearner(Wrapper):
             is_plain = all(kind in NUMBERS for kind in task.feature_types.values()) and not any(
                 task.missings().values()
             )
-            chosen = None if is_plain or isinstance(self.config.estimator, Pipeline) else ppl("robustify")
+            chosen = _robustify() if self._chooses_preprocessing and not is_plain else None
         return as_graph(chosen or po("nop"))
 
     def _weights(self, estimator: Any, task: Task) -> dict[str, Array]:
@@ -121,6 +129,13 @@ class SklearnLearner(Wrapper):
         if not (has_fit_parameter(last, "sample_weight") or passes_arguments_on):
             raise DataError(f"The task has row weights, but {self.id} takes no sample_weight.")
         return {f"{prefix}sample_weight": task.weights.copy()}
+
+
+def _robustify() -> Graph:
+    """A linear model needs its features linear, so they are respaced only where a tree's float32 would lose them."""
+    graph: Graph = ppl("robustify")
+    graph.param_set.set_values({"respace.tolerance": 1e6, "respace.reach": 1e30})
+    return graph
 
 
 def _last_step(estimator: Any) -> tuple[str, Any]:

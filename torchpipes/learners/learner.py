@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, runtime_checkable
 
-import numpy as np
 import pandas as pd
 import pydantic
 import torch
 
 from torchpipes import params
+from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.splits import split_positions
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
@@ -153,7 +152,7 @@ class Learner(params.Configurable):
         """All of training but the loop: the job, and the graph with its preprocessing fitted."""
         require_task(task)
         refuse_tokens(self.param_set.values, self.id)
-        task = task.filter(row_ids)
+        task = self._usable(task.filter(row_ids))
         task.check_trainable()
         graph, schema = self.graph.clone(), task.schema()
         model = model_op(graph)
@@ -207,6 +206,10 @@ class Learner(params.Configurable):
             n_weights = sum(parameter.numel() for parameter in self.network.parameters())
             lines.append(f"  network: {n_weights:,} weights after {self.model.epochs} epochs, seed {self.model.seed}")
         return "\n".join(lines)
+
+    def _usable(self, task: Task) -> Task:
+        """The task with the features that this learner trains on. A user's own graph gets them all."""
+        return task
 
     def _adopt(self, trained: Trained, fitted: FittedNetwork) -> None:
         model_op(trained.graph).state = fitted
@@ -327,5 +330,4 @@ def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Tas
         return task, task.schema().conform(validate)
     if validate == "test":
         raise ParamError('validate="test" takes the test rows of a resampling. Here, pass a share or a task.')
-    train, held_out = split_positions(task, [1 - validate], np.random.default_rng(seed_for("split", seed)))
-    return task.take(train), task.take(held_out)
+    return InnerSplits(task).holdout(validate, seed_for("split", seed))

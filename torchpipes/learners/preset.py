@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from torchpipes import params
+from torchpipes.data.identifiers import without_identifiers
+from torchpipes.data.task import Task
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
 from torchpipes.learners.learner import Learner, TrainingConfig, completed, training_slots
 from torchpipes.params.param_set import Slot, restated
@@ -53,6 +55,9 @@ class Preset(Learner):
         """The default search space, for the parameters that have not been set."""
         given = self.param_set.values
         return {name: token for name, token in self._in_force(self.default_search_space).items() if name not in given}
+
+    def _usable(self, task: Task) -> Task:
+        return without_identifiers(task)
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         """The ops from the task to the network's output."""

@@ -47,7 +47,7 @@ class Wrapper(Learner):
         """Train afresh on all rows or the given ones, and return the learner. If it fails, an earlier model stays."""
         require_task(task)
         refuse_tokens(self.param_set.values, self.id)
-        task = task.filter(row_ids)
+        task = self._usable(task.filter(row_ids))
         task.check_trainable()
         self._fitted = self._fit(task, settle_seed(own_seed(self)))
         return self

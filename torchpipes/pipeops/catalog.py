@@ -27,6 +27,7 @@ from torchpipes.pipeops.preprocessing import (
     imputation,
     rows,
     scaling,
+    spacing,
     targets,
     transformers,
 )
@@ -56,6 +57,7 @@ FAMILIES = {
     "Training": model,
     "Choosing and joining features": features,
     "Scaling": scaling,
+    "Spacing": spacing,
     "Encoding": encoding,
     "Imputation": imputation,
     "Dates": dates,

@@ -28,8 +28,8 @@ def robustify() -> Graph:
     """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories."""
     numbers = selector_type(["numeric", "integer"])
     indicators = po("select", selector=numbers) >> po("missind", type="numeric")
-    scale = po("scale", affect_columns=~selector_grep(WAVE_NAMES))
-    filled = po("imputemedian") >> scale >> po("collapsefactors") >> po("encode")
+    respace, scale = (po(key, affect_columns=~selector_grep(WAVE_NAMES)) for key in ("respace", "scale"))
+    filled = respace >> po("imputemedian") >> scale >> po("collapsefactors") >> po("encode")
     return po("datefeatures") >> [filled, indicators] >> po("featureunion")
 
 

@@ -15,6 +15,7 @@ from torchpipes.training.batches import BatchPlan
 from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
 from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
+from torchpipes.training.held_out import HeldOutPrediction
 from torchpipes.training.job import Batch, Examples, Job
 from torchpipes.training.losses import LossFunction
 from torchpipes.training.outputs import Decoder, main_output
@@ -90,6 +91,10 @@ class Context:
         self.draws: AbstractContextManager[None] = nullcontext()
         self.records: list[dict[str, float]] = []
         self.best = BestEpoch(self.settings.min_delta, self.settings.restore_best_weights)
+        self.held_out: HeldOutPrediction | None = None
+        if job.valid and job.valid_parts:
+            settings = self.settings
+            self.held_out = HeldOutPrediction(job.valid.task, job.valid_parts, settings.measures_valid, settings.min_delta)
 
         has_bar = any(isinstance(callback, Progress) for callback in job.callbacks)
         callbacks = [*job.callbacks, *([] if has_bar else default_progress(self.settings.progress))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -46,6 +46,7 @@ class FittedNetwork:
     callbacks: dict[str, Any]
     step: str
     n_threads: int
+    held_out: Prediction | None = field(default=None, init=False)  # only on its way to a bag
 
     @classmethod
     def of(cls, ctx: Context) -> FittedNetwork:
@@ -54,7 +55,7 @@ class FittedNetwork:
         final_epoch = ctx.best.epoch if ctx.best.weights else ctx.epoch
         final = next((record for record in ctx.records if record["epoch"] == final_epoch), {})
         states = {id: callback.state_dict() for id, callback in ctx.callbacks.items()}
-        return cls(
+        fitted = cls(
             ctx.network,
             tuple(ctx.job.recipe.input_ids),
             ctx.decoder,
@@ -67,6 +68,8 @@ class FittedNetwork:
             ctx.step_description,
             ctx.n_threads,
         )
+        fitted.held_out = ctx.held_out.prediction if ctx.held_out else None
+        return fitted
 
     @property
     def epochs(self) -> int:

@@ -102,6 +102,7 @@ class Job:
     settings: ParamVals
     seed: int
     valid: Examples | None = None
+    valid_parts: tuple[int, ...] = ()  # sizes, if a `HeldOutPrediction` is wanted
     checkpoint: dict[str, Any] | None = None  # to resume from
 
     def __repr__(self) -> str:

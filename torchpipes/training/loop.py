@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torchpipes.data.measures import Measure
+from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.training.batches import Update
@@ -200,11 +201,12 @@ def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> d
     if not measures:
         return {"loss": loss}
     seen = torch.cat([rows for update in updates for rows in update]).cpu().numpy()
-    return {"loss": loss, **_scores(ctx, measures, ctx.task_train.without_features().take(seen), outputs)}
+    return {"loss": loss, **_scores(measures, _prediction(ctx, ctx.task_train.without_features().take(seen), outputs))}
 
 
 def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
-    batches = torch.arange(len(examples), device=ctx.device).split(ctx.batch_size_predict)
+    parts = torch.arange(len(examples), device=ctx.device).split(ctx.job.valid_parts or len(examples))
+    batches = [rows for part in parts for rows in part.split(ctx.batch_size_predict)]
     examples.announce(batches)
     outputs, losses = [], []
     with evaluating(ctx.network):
@@ -215,18 +217,20 @@ def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
             losses.append((ctx.loss_of(ctx.y_hats, ctx.batch), len(rows)))
             outputs.append(ctx.y_hat)
             ctx.fire("on_batch_valid_end")
-    loss = ctx.overall_loss(losses)
-    return {"loss": loss, **_scores(ctx, ctx.settings.measures_valid, examples.task, outputs)}
+    measures = ctx.settings.measures_valid
+    prediction = _prediction(ctx, examples.task, outputs) if measures or ctx.held_out else None
+    if ctx.held_out and prediction:
+        ctx.held_out.observe(ctx.epoch, prediction, batches, lambda some: ctx.overall_loss([losses[at] for at in some]))
+    return {"loss": ctx.overall_loss(losses), **_scores(measures, prediction)}
 
 
-def _scores(ctx: Context, measures: Sequence[Measure], task: Task, outputs: list[torch.Tensor]) -> dict[str, float]:
-    if not measures:
-        return {}
+def _prediction(ctx: Context, task: Task, outputs: list[torch.Tensor]) -> Prediction | None:
     output = joined_outputs(outputs)
-    if not output.isfinite().all():
-        return {measure.id: math.nan for measure in measures}
-    prediction = ctx.decoder.prediction(task, output)
-    return {measure.id: measure.score(prediction) for measure in measures}
+    return ctx.decoder.prediction(task, output) if output.isfinite().all() else None
+
+
+def _scores(measures: Sequence[Measure], prediction: Prediction | None) -> dict[str, float]:
+    return {measure.id: math.nan if prediction is None else measure.score(prediction) for measure in measures}
 
 
 def _follow_best(ctx: Context) -> None:

@@ -19,7 +19,7 @@ class BestEpoch:
     evaluations_since: int = 0
     weights: dict[str, Any] = field(default_factory=dict)
 
-    def observe(self, epoch: int, score: float, network: torch.nn.Module) -> None:
+    def observe(self, epoch: int, score: float, network: torch.nn.Module | None = None) -> None:
         """Take note of an evaluation. One without a score counts neither way."""
         if math.isnan(score):
             return
@@ -27,7 +27,7 @@ class BestEpoch:
             self.evaluations_since += 1
             return
         self.epoch, self.score, self.evaluations_since = epoch, score, 0
-        if self.keeps_weights:
+        if self.keeps_weights and network is not None:
             self.weights = network.state_dict()
             for name, value in self.weights.items():  # deepcopy is slow for a tensor
                 self.weights[name] = value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)

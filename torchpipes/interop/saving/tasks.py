@@ -46,6 +46,7 @@ def _describe_task(task: Task) -> Fields:
         "targets": task.target_names,
         "weights": task._weights_name,
         "table": task._table_names,
+        "left_out": task.left_out,
     }
     if isinstance(task, TaskClassif):
         described |= {"classes": task.classes, "positive": task.positive_code}
@@ -62,6 +63,7 @@ def _restore_task(
     targets: list[str],
     weights: str | None,
     table: list[str],
+    left_out: tuple[str, ...] = (),
     classes: Any = None,
     positive: int = 1,
     attributes: dict[str, Any] | None = None,
@@ -72,7 +74,7 @@ def _restore_task(
     task: Task = object.__new__(kind)
     vars(task).update({name: one for name, one in (attributes or {}).items() if not callable(getattr(kind, name, 0))})
     task.id, task._target_names, task._weights_name, task._table_names = id, targets, weights, table
-    task._columns = features
+    task._columns, task.left_out = features, left_out
     if isinstance(task, TaskClassif):
         task._classes, task.positive_code = pd.Index(classes), positive
     return task.schema()

@@ -63,6 +63,9 @@ class _ModuleLearner(Preset):
             raise ParamError(f"{self.id}: each of ingress_tokens must end in an ingress op.")
         return replace(job, recipe=_WholeNetwork(job.recipe.layers[0], job.recipe.input_ids)), trained
 
+    def _usable(self, task: Task) -> Task:
+        return task if self.config.ingress_tokens else super()._usable(task)
+
     def _make_parts(self) -> dict[str, Any]:
         parts = super()._make_parts()
         # A module's `device` can keep its default, since the whole network is moved after it is built.

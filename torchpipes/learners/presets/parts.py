@@ -24,7 +24,7 @@ def activation_op(kind: Activation, **values: Any) -> PipeOp:
 def numbers_and_categories(scaler: str, max_levels: int = 64) -> Graph:
     """From a raw frame to complete, scaled numbers, and categories. That a number was missing is one of those."""
     indicators = po("select", selector=NUMBERS) >> po("missind", type="logical")
-    filled = po("imputemedian") >> po(scaler) >> po("collapsefactors", max_levels=max_levels)
+    filled = po("respace") >> po("imputemedian") >> po(scaler) >> po("collapsefactors", max_levels=max_levels)
     graph: Graph = po("datefeatures") >> [filled, indicators] >> po("featureunion")
     return graph
 

@@ -13,6 +13,9 @@ from torchpipes.data.column import NUMBERS, Array, Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 _MAD_TO_SD = 1.4826
+_FLOAT32_NOISE, _FLOAT32_MAX, _MAX_NOISE_VALUES = 1e-6, 3e38, 32
+_MOSTLY_TIED = 0.95
+_HUGE = 2.0**900
 
 
 def standardised(values: Array, center: float, scale: float) -> Array:
@@ -22,15 +25,26 @@ def standardised(values: Array, center: float, scale: float) -> Array:
     return result
 
 
-def _is_constant(values: Array) -> bool:
-    """Also true of values that differ by rounding alone, as 0.1 + 0.2 and 0.3 do."""
-    return not len(values) or math.isclose(values.min(), values.max(), rel_tol=1e-15)
+def is_constant(values: Array) -> bool:
+    """Also true of values that differ by rounding alone: 0.1 + 0.2 and 0.3, or 0.1 and its nearest float32."""
+    if not len(values) or math.isclose(low := values.min(), high := values.max(), rel_tol=1e-15):
+        return True
+    if not math.isclose(low, high, rel_tol=_FLOAT32_NOISE) or abs(low) > _FLOAT32_MAX:
+        return False
+    # Timestamps differ as little. But they are whole numbers, or have digits that float32 lacks.
+    distinct = np.unique(values)
+    if len(distinct) > _MAX_NOISE_VALUES or (distinct == distinct.round()).all():
+        return False
+    return sum(one not in (float(np.float32(one)), float(str(np.float32(one)))) for one in distinct.tolist()) <= 1
 
 
 def center_and_scale(values: Array, robust: bool = False) -> tuple[float, float]:
     """The mean and standard deviation, or the median and MAD. A scale of zero becomes 1."""
-    if _is_constant(values):
+    if is_constant(values):
         return float(values[:1].sum()), 1.0
+    if np.abs(values).max() > _HUGE:  # their sum would overflow
+        center, scale = center_and_scale(values / _HUGE, robust)
+        return center * _HUGE, scale * _HUGE
     if robust:
         center = float(np.median(values))
         return center, _MAD_TO_SD * float(np.median(np.abs(values - center))) or 1.0
@@ -57,7 +71,7 @@ class Scale(PipeOpColumnwise):
 
     def _fit_column(self, name: str, column: Column) -> tuple[float, float]:
         values = column.present()
-        if self.param_vals.zero_constants and _is_constant(values):
+        if self.param_vals.zero_constants and is_constant(values):
             return 0.0, np.inf
         center, scale = center_and_scale(values, self.param_vals.robust)
         return center if self.param_vals.center else 0.0, scale if self.param_vals.scale else 1.0
@@ -78,14 +92,16 @@ class ScaleByQuartiles(PipeOpColumnwise):
     def _fit_column(self, name: str, column: Column) -> tuple[float, float]:
         values = column.present()
         low, first, median, third, high = np.quantile(values if len(values) else [0], np.linspace(0, 1, 5)).tolist()
-        rounding = 1e-15 * abs(median)
-        return median, next((spread for spread in (third - first, (high - low) / 2) if spread > rounding), np.inf)
+        if not is_constant(values[(first <= values) & (values <= third)]):
+            return median, third - first
+        return median, np.inf if is_constant(values) else (high - low) / 2
 
     def _transform_column(self, name: str, column: Column, learned: tuple[float, float]) -> Mapping[str, Column]:
         return {name: column.map(partial(standardised, center=learned[0], scale=learned[1]))}
 
 
-def _interpolated(values: Array, knots: Array, scores: Array) -> Array:
+def interpolated(values: Array, knots: Array, scores: Array) -> Array:
+    """The piecewise-linear function through these points. Missing and infinite values stay."""
     return np.where(np.isfinite(values), np.interp(values, knots, scores), values)
 
 
@@ -103,11 +119,15 @@ class ScaleQuantile(PipeOpColumnwise):
         values = np.sort(column.present())
         count = min(self.param_vals.n_quantiles, len(values)) or 1
         shares = (np.arange(count) + 0.5) / count
-        quantiles = values[(shares * len(values)).astype(int)] if len(values) else np.zeros(1)
+        quantiles = np.zeros(count) if is_constant(values) else values[(shares * len(values)).astype(int)]
         knots, tie = np.unique(quantiles, return_inverse=True)
         shares = np.bincount(tie, shares) / np.bincount(tie)  # equal values share their middle rank
+        if np.bincount(tie).max() > _MOSTLY_TIED * count and not is_constant(values):  # the others lack knots
+            distinct = np.unique(values)
+            knots = np.union1d(knots, distinct[np.linspace(0, len(distinct) - 1, count).astype(int)])
+            shares = (values.searchsorted(knots) + values.searchsorted(knots, "right")) / (2 * len(values))
         is_normal = self.param_vals.distribution == "normal"
         return knots, torch.special.ndtri(torch.from_numpy(shares)).numpy() if is_normal else shares
 
     def _transform_column(self, name: str, column: Column, learned: tuple[Array, Array]) -> Mapping[str, Column]:
-        return {name: column.map(partial(_interpolated, knots=learned[0], scores=learned[1]))}
+        return {name: column.map(partial(interpolated, knots=learned[0], scores=learned[1]))}

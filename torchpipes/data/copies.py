@@ -1,0 +1,82 @@
+"""Telling copies of a row, as a join or oversampling leaves them, from rows that are equal by chance."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from torchpipes.data.column import Array, Column
+from torchpipes.data.task import Task
+
+_MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without
+_CHANCES = (0.5, 0.05, 0.005)
+_MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _repeat_by_nature
+
+
+def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
+    """For each row, the position of the first one with the same values."""
+    rows, codes = np.arange(n_rows), np.zeros(n_rows, np.int64)
+    for column in columns:
+        codes = _paired(codes, column.read()[rows])
+        has_twin = np.bincount(codes)[codes] > 1
+        rows, codes = rows[has_twin], codes[has_twin]
+        if not len(rows):  # most tables are done after a few columns
+            break
+    first = np.arange(n_rows)
+    first[rows] = rows[_first_of(codes)]
+    return first
+
+
+def originals(columns: Iterable[Column], task: Task) -> Array:
+    """For each row, the position of the row that it is a copy of, or else its own.
+
+    A copy has the features and the target of another row, where chance would hardly give those features twice.
+    """
+    columns, own = list(columns), np.arange(task.nrow)
+    twins = first_equal_rows(columns, task.nrow)
+    [distinct] = np.nonzero(twins == own)
+    if not _MIN_DISTINCT_ROWS <= len(distinct) < len(own):
+        return own
+    found = _first_of(_paired(twins, target_codes(task)))
+    chances = _chances(columns, distinct)[np.searchsorted(distinct, twins)]
+    for limit in _CHANCES:  # a table may have natural repeats among its common rows, and copies among all
+        is_rare = chances < limit
+        if not _repeat_by_nature(twins[is_rare], found[is_rare]):
+            return np.where(is_rare, found, own)
+    return own
+
+
+def target_codes(task: Task) -> Array:
+    """A code for each distinct target."""
+    return np.asarray(pd.factorize(pd.util.hash_pandas_object(task.truth(), index=False))[0])
+
+
+def _chances(columns: list[Column], distinct: Array) -> Array:
+    """For each distinct row, how often its features would occur if the columns were independent."""
+    chances = np.full(len(distinct), float(len(distinct)))
+    for column in columns:
+        codes = pd.factorize(column.read()[distinct], use_na_sentinel=False)[0]
+        chances *= 0 if column.kind == "lazy_tensor" else np.bincount(codes)[codes] / len(distinct)
+    return chances
+
+
+def _repeat_by_nature(same_features: Array, same_target_too: Array) -> bool:
+    """Whether equal features often come with different targets, or with one that only one of their rows has."""
+    cases, first, sizes = np.unique(same_features, return_inverse=True, return_counts=True)
+    _, of_outcome, outcome_sizes = np.unique(same_target_too, return_index=True, return_counts=True)
+    case = first[of_outcome]
+    is_mixed = np.bincount(case, minlength=len(cases)) > 1
+    has_lone = np.bincount(case, outcome_sizes == 1, len(cases)) > 0
+    n_repeated = np.count_nonzero(sizes > 1)
+    return bool(is_mixed.sum() > _MAX_MIXED * n_repeated or (is_mixed & has_lone).sum() > _MAX_LONE * n_repeated)
+
+
+def _paired(codes: Array, values: Array) -> Array:
+    """A code for each distinct pair."""
+    others, distinct = pd.factorize(values, use_na_sentinel=False)
+    return np.asarray(pd.factorize(codes * len(distinct) + others)[0])
+
+
+def _first_of(codes: Array) -> Array:
+    _, first, inverse = np.unique(codes, return_index=True, return_inverse=True)
+    return np.asarray(first[inverse])

@@ -1,0 +1,72 @@
+"""Finding the columns that only name their rows. From one, a model learns how the file was sorted."""
+
+import re
+from functools import cache
+
+import numpy as np
+
+from torchpipes.data.column import NUMBERS, Column
+from torchpipes.data.copies import first_equal_rows, target_codes
+from torchpipes.data.task import Task
+
+_NEARLY_ALL = 0.95
+_MIN_ROWS = 20
+_WORD = re.compile(r"ID(?=s?\b)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|#")
+_KEY = re.compile(r"id|ids|uid|uuid|guid|pk|key|identifier")
+_THING = (
+    r"(?:account|acct|applicant|application|booking|case|claim|client|contract|cust|customer|employee|emp|entry|instance|"
+    r"invoice|item|listing|loan|member|object|obs|observation|order|participant|passenger|patient|person|policy|product|"
+    r"record|respondent|row|sample|serial|sl|specimen|sr|student|subject|ticket|transaction|user)"
+)
+_NUMBERING = r"(?:id|no|nr|num|number|code|index|idx|name|names|ref|#)"
+_NUMBERED_THING = re.compile(rf"{_THING}{_NUMBERING}*|(?:no|nr|index|idx|unnamed|#)|samplecodenumber")
+_TIME = re.compile(r"(?:time|timestamp|date|year|quarter|month|week|day|hour|minute|second|period|step|cycle)")
+
+
+def without_identifiers(task: Task) -> Task:
+    """The task as a ready-made learner takes it. Features that the user chose by name all stay."""
+    if task.has_chosen_features:
+        return task
+    found = identifiers(task)
+    return task.select(name for name in task.columns if name not in found)._with(left_out=tuple(found))
+
+
+def identifiers(task: Task) -> list[str]:
+    """The features that have another value in nearly every row, and an identifier's name or labels of one word."""
+    suspects = [name for name, column in task.columns.items() if _looks_like_one(name, column)]
+    others = [column for name, column in task.columns.items() if name not in suspects]
+
+    @cache
+    def fewest_values_among_copies() -> float:
+        """A shop's id repeats too. But its rows differ, or nothing else tells the shops apart."""
+        n_rows = _count_distinct([*task.columns.values(), Column("integer", target_codes(task))], task)
+        are_copies = n_rows >= _MIN_ROWS and _count_distinct(others, task) >= n_rows / 2
+        return _NEARLY_ALL * n_rows if are_copies else np.inf
+
+    def is_distinct(column: Column) -> bool:
+        present = column.read()[~column.is_missing()]
+        n_values = len(np.unique(present))
+        return n_values >= _NEARLY_ALL * max(len(present), task.nrow / 2) or n_values >= fewest_values_among_copies()
+
+    return [name for name in suspects if is_distinct(task.columns[name])]
+
+
+def _looks_like_one(name: str, column: Column) -> bool:
+    if column.kind in NUMBERS:
+        return _has_name_of_one(name) and not (column.present() % 1).any()
+    if column.kind != "factor":
+        return False
+    are_codes = len(column.levels) >= _MIN_ROWS and not any(" " in str(label) for label in column.levels[:100])
+    return are_codes or _has_name_of_one(name)
+
+
+def _has_name_of_one(name: str) -> bool:
+    """True for id, CustomerID, id_client, row_number or Patient. Not for price_index, cycle_no or day_id."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    if not words or any(map(_TIME.fullmatch, words)):
+        return False
+    return any(map(_KEY.fullmatch, (words[0], words[-1]))) or bool(_NUMBERED_THING.fullmatch("".join(words)))
+
+
+def _count_distinct(columns: list[Column], task: Task) -> int:
+    return len(np.unique(first_equal_rows(columns, task.nrow)))
