@@ -200,3 +200,12 @@ class PredictionMultilabel(ProbabilisticPrediction):
     def response(self) -> Any:
         """True or False, in one column for each label."""
         return self._by_target(self.values >= self.threshold)
+
+
+def thresholded(prediction: Prediction, threshold: float | None) -> Prediction:
+    """The prediction under a learner's `threshold`, where None stands for the default."""
+    if not isinstance(prediction, ProbabilisticPrediction):
+        return prediction
+    if threshold is None:
+        return type(prediction)(prediction.task, prediction.values)
+    return prediction.with_threshold(threshold)

@@ -18,7 +18,7 @@ from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.errors import ParamError
-from torchpipes.evaluation.bagging import Bag, Bagging, with_values
+from torchpipes.evaluation.bagging import Bag, Bagging
 from torchpipes.evaluation.calibration import best_factor, logits_of
 from torchpipes.evaluation.fits import Fit, Request, requests_for
 from torchpipes.learners import presets  # noqa: F401 (the registry finds all learners through this module)
@@ -35,6 +35,7 @@ _SHARE_OF_TIME = 0.3  # the most that one member gets: a few finished networks b
 _ROWS_A_SECOND = 10_000  # of a time limit; a member would not get through more
 _MAX_ROWS_TO_COUNT = 2**14
 _MIN_ROWS_OF_A_LEVEL, _MAX_LEVELS = 4, 2**14
+_ONE_HOT_IN_ALL, _ALWAYS_ONE_HOT = 512, 8  # columns; levels
 _CLOCK = "cb.lr_triangle.seconds"
 _RESTATED: dict[str, dict[str, Any]] = {
     "validate": {"default": "test", "description": 'With "test", the rows that a member leaves out pick its epoch.'},
@@ -62,7 +63,7 @@ class Auto(Bagging):
             None, description="A category's rarer levels are pooled. By default, room for all that have 4 rows."
         )
         max_one_hot: PositiveInt | None = Field(
-            None, description="A category with more levels is embedded. By default 64, or 16 from 500,000 rows on."
+            None, description="A category with more levels is embedded. By default 8 to 64, by the size of the table."
         )
         epochs: NonNegativeInt | None = Field(None, description="By default 48, or fewer from 20,000 rows on.")
         batch_size: PositiveInt | None = Field(None, description="By default 32 to 1,024, by the number of rows.")
@@ -154,7 +155,7 @@ def _sized_for(task: Task) -> dict[str, Any]:
         "neurons": 256 if is_large else 128 if n_rows >= 2000 else 64,
         "n_ramps": _n_ramps(task),
         "max_levels": _n_levels(task),
-        "max_one_hot": 16 if n_rows >= 500_000 else 64,
+        "max_one_hot": _max_one_hot(task),
         "batch_size": int(2 ** np.clip(np.log2(n_rows / 8) // 1, 5, 8 + is_large + (n_rows >= 500_000))),
         "epochs": int(np.clip(48 * (20_000 / n_rows) ** 0.5, 4, 48)),
         "eval_freq": 1 if is_large else 2,
@@ -188,6 +189,13 @@ def _n_levels(task: Task) -> int:
     return int(np.clip(most + 1, 64, _MAX_LEVELS))
 
 
+def _max_one_hot(task: Task) -> int:
+    """As high as keeps the one-hot columns few. With many, embeddings are both faster and more accurate."""
+    widths = np.sort([len(one.levels) + 1 for one in task.columns.values() if one.is_categorical]).astype(int)
+    most = 16 if task.nrow >= 500_000 else 64
+    return int(np.clip(widths[widths.cumsum() > _ONE_HOT_IN_ALL].min(initial=most + 1) - 1, _ALWAYS_ONE_HOT, most))
+
+
 def _calibrated(bag: Bag, task: Task) -> Bag:
     """The factor goes into the heads' weights, so the members stay ordinary networks."""
     held_out = bag.out_of_fold
@@ -199,7 +207,7 @@ def _calibrated(bag: Bag, task: Task) -> Bag:
             for weight in member.network.get_submodule("head").parameters():
                 weight.mul_(factor)
     values = held_out.task.prediction(factor * logits_of(held_out)).values
-    return Bag(bag.members, with_values(held_out, held_out.task, values))
+    return Bag(bag.members, held_out.with_values(held_out.task, values))
 
 
 @mlr_learners.builtin

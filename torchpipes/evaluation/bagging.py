@@ -1,6 +1,5 @@
 """A learner whose members train on the folds of a cross-validation, and predict together."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
@@ -11,7 +10,7 @@ import pydantic
 from torchpipes import params
 from torchpipes.data.column import Array
 from torchpipes.data.inner_splits import InnerSplits
-from torchpipes.data.prediction import Prediction
+from torchpipes.data.prediction import Prediction, thresholded
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.evaluation.fits import Fit, Request, requests_for
@@ -37,7 +36,7 @@ class Bag(NamedTuple):
         held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, np.concatenate(tested))))
         values = _mean_by_row(tested, predictions, held_out.row_ids)
         members = [fit.learner for fit in fits if fit.learner is not None]
-        return cls(members, with_values(predictions[0], held_out, values))
+        return cls(members, predictions[0].with_values(held_out, values))
 
 
 class Bagging(Wrapper):
@@ -61,13 +60,24 @@ class Bagging(Wrapper):
         prediction: Prediction | None = self._fit_result().out_of_fold
         if prediction is None:
             raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
-        return prediction
+        return thresholded(prediction, self._prediction_values().get("threshold"))
 
-    def __repr__(self) -> str:
-        if not self.is_trained:
-            return super().__repr__()
+    def _describe_model(self) -> list[str]:
         values = {name: value for name, value in self.members[0].param_set.values.items() if name != "seed"}
-        return f"{super().__repr__()}\n  members: {len(self.members)}, with {format_values(values) or 'the defaults'}"
+        return [f"members: {len(self.members)}, with {format_values(values) or 'the defaults'}"]
+
+    def _left_out(self) -> tuple[str, ...]:
+        return self.members[0]._left_out()
+
+    def _prediction_values(self) -> dict[str, Any]:
+        member: Learner = self._parts[""]
+        return member._prediction_values()
+
+    def _fit_result(self) -> Bag:
+        bag: Bag = super()._fit_result()
+        if not (values := self._prediction_values()).items() <= bag.members[0]._prediction_values().items():
+            bag = self._fitted = bag._replace(members=[member.clone(param_vals=values) for member in bag.members])
+        return bag
 
     def _default_id(self) -> str:
         return f"{self.config.learner.id}.bagged"
@@ -98,7 +108,7 @@ class Bagging(Wrapper):
         first, *others = self.members
         prediction = first.predict_newdata(data)
         total = sum((member.predict_newdata(data).values for member in others), prediction.values)
-        return with_values(prediction, prediction.task, total / (len(others) + 1))
+        return prediction.with_values(prediction.task, total / (len(others) + 1))
 
 
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
@@ -115,10 +125,3 @@ def _mean_by_row(tested: list[Array], predictions: list[Prediction], row_ids: Ar
     totals = np.zeros((ids.max() + 1, *values.shape[1:]))
     np.add.at(totals, ids, values)
     return np.asarray((totals[row_ids].T / np.bincount(ids)[row_ids]).T)
-
-
-def with_values(prediction: Prediction, task: Task, values: Any) -> Prediction:
-    """A prediction of the same kind, and with the same threshold."""
-    twin = copy.copy(prediction)
-    twin.task, twin.values = task, values
-    return twin

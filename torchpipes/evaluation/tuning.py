@@ -171,6 +171,12 @@ class AutoTuner(Wrapper):
     def _default_id(self) -> str:
         return f"{self.config.learner.id}.tuned"
 
+    def _describe_model(self) -> list[str]:
+        return self.learner._describe_model()
+
+    def _left_out(self) -> tuple[str, ...]:
+        return self.learner._left_out()
+
     def _fit(self, task: Task, seed: int) -> _Tuned:
         train_sets, test_sets = zip(*InnerSplits(task).of(self.config.resampling, seed), strict=True)
         inner = rsmp("custom", train_sets=train_sets, test_sets=test_sets)

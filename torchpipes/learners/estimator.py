@@ -74,6 +74,10 @@ class SklearnLearner(Wrapper):
             self._names = tuple(self.config.estimator.get_params())
         return _untyped_params(self._names)
 
+    def _left_out(self) -> tuple[str, ...]:
+        schema: Task = self._fit_result().schema
+        return schema.left_out
+
     def _usable(self, task: Task) -> Task:
         return without_identifiers(task) if self._chooses_preprocessing else task
 

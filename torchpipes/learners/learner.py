@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol, Self, runtime_checkable
 
@@ -19,7 +19,6 @@ from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.outline import Outline, outlines_of
-from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
@@ -27,6 +26,7 @@ from torchpipes.params.tuning import refuse_tokens
 from torchpipes.pipeops.ingress import IngressLazy, PipeOpTorchIngress
 from torchpipes.pipeops.layers.ensemble import EnsembleHead
 from torchpipes.pipeops.model import (
+    AT_PREDICTION,
     CallbacksLike,
     LossLike,
     OptimizerLike,
@@ -76,6 +76,7 @@ class Learner(params.Configurable):
     """
 
     _trained: Trained | None = None
+    _trained_with: Mapping[str, Any] = {}  # the values that matter only in training, as they were then
 
     @property
     def graph(self) -> Graph:
@@ -188,7 +189,7 @@ class Learner(params.Configurable):
     def untrained(self) -> Self:
         """A copy without the model."""
         twin = self.clone()
-        twin._trained = None
+        twin._trained, twin._trained_with = None, {}
         return twin
 
     def plot_history(self) -> Figure:
@@ -203,9 +204,36 @@ class Learner(params.Configurable):
             f"  values: {format_values(self.param_set.values) or '(none set)'}",
         ]
         if self.is_trained:
-            n_weights = sum(parameter.numel() for parameter in self.network.parameters())
-            lines.append(f"  network: {n_weights:,} weights after {self.model.epochs} epochs, seed {self.model.seed}")
+            lines += [f"  {line}" for line in self._describe_model()]
+            if left_out := self._left_out():
+                lines.append(f"  left out as identifiers, unless named in the task's features=: {listing(left_out)}")
+            if waiting := self._awaiting_training():
+                lines.append(f"  changed since training, and awaiting the next: {', '.join(waiting)}")
         return "\n".join(lines)
+
+    def _describe_model(self) -> list[str]:
+        n_weights = sum(parameter.numel() for parameter in self.network.parameters())
+        return [f"network: {n_weights:,} weights after {self.model.epochs} epochs, seed {self.model.seed}"]
+
+    def _left_out(self) -> tuple[str, ...]:
+        return self._result().schema.left_out
+
+    def _awaiting_training(self) -> list[str]:
+        present = self.param_set.get_values()
+        return [name for name, was in self._trained_with.items() if repr(present.get(name)) != repr(was)]
+
+    def _note_values(self) -> None:
+        """Remember the present values as those of training."""
+        values = self.param_set.get_values()
+        self._trained_with = {
+            name: values[name]
+            for name, slot in self._slots()
+            if name in values and not (isinstance(slot.owner, PipeOpTorchModel) and slot.name in AT_PREDICTION)
+        }
+
+    def _prediction_values(self) -> dict[str, Any]:
+        """The present values of the parameters that apply at once."""
+        return model_op(self.graph).prediction_values()
 
     def _usable(self, task: Task) -> Task:
         """The task with the features that this learner trains on. A user's own graph gets them all."""
@@ -214,10 +242,16 @@ class Learner(params.Configurable):
     def _adopt(self, trained: Trained, fitted: FittedNetwork) -> None:
         model_op(trained.graph).state = fitted
         self._trained = trained
+        self._note_values()
 
     def _result(self) -> Trained:
         if self._trained is None:
             raise TrainingError(f"The learner {self.id} is not trained. Call learner.train(task) first.")
+        values = self._prediction_values()
+        if not values.items() <= model_op(self._trained.graph).prediction_values().items():
+            graph = self._trained.graph.clone()  # clones of the learner share the old one
+            model_op(graph).set_prediction_values(values)
+            self._trained = replace(self._trained, graph=graph)
         return self._trained
 
 
@@ -272,7 +306,7 @@ def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Lear
     return GraphLearner(graph=graph, **arguments)
 
 
-def model_op(graph: Graph) -> PipeOp:
+def model_op(graph: Graph) -> PipeOpTorchModel:
     """The op that ends a learner's graph."""
     last = [graph.pipeops[end.id] for end in graph.output]
     if len(last) != 1 or not isinstance(last[0], PipeOpTorchModel):
@@ -285,7 +319,7 @@ def model_op(graph: Graph) -> PipeOp:
 
 def completed(graph: Graph, config: params.ParamVals) -> Graph:
     """The graph, with the loss, optimizer and callback ops that it lacks put before the model op."""
-    model: Any = model_op(graph)
+    model = model_op(graph)
     kinds = {type(op) for op in graph.pipeops.values()}
     for kind, given, default in ((SetLoss, config.loss, model.default_loss), (SetOptimizer, config.optimizer, "adam")):
         if kind in kinds and given is not None:

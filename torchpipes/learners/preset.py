@@ -9,7 +9,7 @@ from torchpipes import params
 from torchpipes.data.identifiers import without_identifiers
 from torchpipes.data.task import Task
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
-from torchpipes.learners.learner import Learner, TrainingConfig, completed, training_slots
+from torchpipes.learners.learner import Learner, TrainingConfig, completed, model_op, training_slots
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import CallbacksLike, OptimizerLike
@@ -55,6 +55,9 @@ class Preset(Learner):
         """The default search space, for the parameters that have not been set."""
         given = self.param_set.values
         return {name: token for name, token in self._in_force(self.default_search_space).items() if name not in given}
+
+    def _prediction_values(self) -> dict[str, Any]:
+        return model_op(self._parts["training"]).prediction_values()
 
     def _usable(self, task: Task) -> Task:
         return without_identifiers(task)

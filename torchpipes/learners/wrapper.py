@@ -10,7 +10,6 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import GraphError, TrainingError
 from torchpipes.learners.learner import Learner
-from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import refuse_tokens
 from torchpipes.training.randomness import settle_seed
 from torchpipes.training.settings import Seed
@@ -50,6 +49,7 @@ class Wrapper(Learner):
         task = self._usable(task.filter(row_ids))
         task.check_trainable()
         self._fitted = self._fit(task, settle_seed(own_seed(self)))
+        self._note_values()
         return self
 
     def predict_newdata(self, data: Any) -> Prediction:
@@ -57,12 +57,17 @@ class Wrapper(Learner):
 
     def untrained(self) -> Self:
         twin = self.clone()
-        twin._fitted = None
+        twin._fitted, twin._trained_with = None, {}
         return twin
 
-    def __repr__(self) -> str:
-        state = "trained" if self.is_trained else "not trained"
-        return f"<Learner {self.id}> ({state})\n  values: {format_values(self.param_set.values) or '(none set)'}"
+    def _describe_model(self) -> list[str]:
+        return []
+
+    def _left_out(self) -> tuple[str, ...]:
+        return ()
+
+    def _prediction_values(self) -> dict[str, Any]:
+        return {}
 
     def _fit(self, task: Task, seed: int) -> Any:
         """All that is kept of training."""

@@ -1,5 +1,6 @@
 """The ops that set up training, and the model ops, which end a graph."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,6 +13,7 @@ from torchpipes.errors import DataError, GraphError, ParamError, listing
 from torchpipes.graph.descriptor import ModelDescriptor, require_features_taken
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
+from torchpipes.params.tuning import TuneToken
 from torchpipes.registry.lookups import mlr_pipeops
 from torchpipes.training.callback import TorchCallback, as_torch_callbacks
 from torchpipes.training.fitted import FittedNetwork
@@ -25,6 +27,8 @@ from torchpipes.training.settings import TrainingParams
 LossLike = Annotated[TorchLoss, pydantic.BeforeValidator(as_torch_loss)]
 OptimizerLike = Annotated[TorchOptimizer, pydantic.BeforeValidator(as_torch_optimizer)]
 CallbacksLike = Annotated[tuple[TorchCallback, ...], pydantic.BeforeValidator(as_torch_callbacks)]
+
+AT_PREDICTION = ("threshold", "batch_size_predict", "num_workers", "prefetch_factor")  # these apply without training
 
 
 class _SetUp(PipeOp):
@@ -113,6 +117,19 @@ class PipeOpTorchModel(PipeOp):
     @property
     def is_trained(self) -> bool:
         return isinstance(self.state, FittedNetwork)
+
+    def prediction_values(self) -> dict[str, Any]:
+        """The values that prediction reads, less those that are marked for tuning."""
+        fields = self.Params.model_fields
+        values = {name: self._values.get(name, fields[name].default) for name in AT_PREDICTION if name in fields}
+        return {name: value for name, value in values.items() if not isinstance(value, TuneToken)}
+
+    def set_prediction_values(self, values: Mapping[str, Any]) -> None:
+        """Make the trained op predict under these values. The state is replaced, since copies of the op share it."""
+        self.param_set.set_values(values)
+        fitted: FittedNetwork = self.state
+        decoder = replace(fitted.decoder, threshold=values.get("threshold", fitted.decoder.threshold))
+        self.state = replace(fitted, decoder=decoder, batch_size=values.get("batch_size_predict") or fitted.batch_size)
 
     def _train(self, inputs: list[ModelDescriptor]) -> list[Job]:
         [descriptor], settings = inputs, self.param_vals

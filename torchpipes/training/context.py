@@ -94,7 +94,9 @@ class Context:
         self.held_out: HeldOutPrediction | None = None
         if job.valid and job.valid_parts:
             settings = self.settings
-            self.held_out = HeldOutPrediction(job.valid.task, job.valid_parts, settings.measures_valid, settings.min_delta)
+            self.held_out = HeldOutPrediction(
+                job.valid.task, job.valid_parts, settings.measures_valid, settings.min_delta
+            )
 
         has_bar = any(isinstance(callback, Progress) for callback in job.callbacks)
         callbacks = [*job.callbacks, *([] if has_bar else default_progress(self.settings.progress))]

@@ -18,7 +18,9 @@ class HeldOutPrediction:
 
     def __init__(self, task: Task, sizes: Sequence[int], measures: Sequence[Measure], min_delta: float) -> None:
         self._part_of_row = np.repeat(np.arange(len(sizes)), sizes)
-        self._others = [task.without_features().take(np.flatnonzero(self._part_of_row != at)) for at in range(len(sizes))]
+        self._others = [
+            task.without_features().take(np.flatnonzero(self._part_of_row != at)) for at in range(len(sizes))
+        ]
         self._measure = measures[0] if measures else None
         self._best = [BestEpoch(min_delta, keeps_weights=False) for _ in sizes]
         self.prediction: Prediction | None = None

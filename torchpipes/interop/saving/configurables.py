@@ -22,7 +22,8 @@ from torchpipes.training.callbacks.unfreeze import WeightRule
 from torchpipes.training.losses import TorchLoss, WrappedLoss
 from torchpipes.training.optimizers import TorchOptimizer, WrappedOptimizer
 
-_USUAL_ATTRIBUTES = frozenset({*vars(Configurable()), "state", "input", "output", "weight", "_trained", "_fitted"})
+_OF_LEARNERS = ("_trained", "_trained_with", "_fitted")
+_USUAL_ATTRIBUTES = frozenset({*vars(Configurable()), "state", "input", "output", "weight", *_OF_LEARNERS})
 
 
 class Family:

@@ -1,5 +1,6 @@
 """Learners: how to make one again, and what it kept of training."""
 
+from collections.abc import Sequence
 from typing import Any, get_type_hints
 
 from torchpipes.errors import LoadError
@@ -14,6 +15,7 @@ from torchpipes.learners.wrapper import Wrapper
 
 _MADE_BY: dict[str, type] = {"as_learner": GraphLearner, "bagging": Bagging, "auto_tuner": AutoTuner}
 _OF_ESTIMATOR = "as_learner(estimator)"
+_EARLIER_VALUE = object()  # differs from every value
 _preset_training = attributes("default_optimizer", "default_callbacks", "training_defaults", "default_search_space")
 
 
@@ -39,10 +41,14 @@ def _describe(learner: Learner) -> Fields:
         described = family.describe(learner)
     if isinstance(learner, Preset) and is_ours(learner):
         described["preset"] = _preset_training(learner)
+    if not learner.is_trained:
+        return {**described, "fit": None}
+    if waiting := learner._awaiting_training():
+        described["awaiting_training"] = waiting
     if not isinstance(learner, Wrapper):
-        return {**described, "fit": learner._trained}
-    is_record = learner.is_trained and _fit_type(learner) is not None
-    return {**described, "fit": record_fields(learner._fitted) if is_record else learner._fitted}
+        return {**described, "fit": learner._result()}
+    fit = learner._fit_result()
+    return {**described, "fit": fit if _fit_type(learner) is None else record_fields(fit)}
 
 
 def _keep_training(preset: Preset, stored: Fields) -> None:
@@ -53,7 +59,12 @@ def _keep_training(preset: Preset, stored: Fields) -> None:
 
 
 def _restore(
-    fit: Any, preset: Fields | None = None, values: Fields | None = None, defaults: Fields | None = None, **making: Any
+    fit: Any,
+    preset: Fields | None = None,
+    values: Fields | None = None,
+    defaults: Fields | None = None,
+    awaiting_training: Sequence[str] = (),
+    **making: Any,
 ) -> Learner:
     learner: Learner = _family(making.get("made_by") == _OF_ESTIMATOR).make(**making)
     if preset is not None and isinstance(learner, Preset):
@@ -66,6 +77,9 @@ def _restore(
         learner._trained = fit
     else:
         raise LoadError(f"the learner {learner.id} lacks its trained graph")
+    if fit is not None:
+        learner._note_values()
+        learner._trained_with = {**learner._trained_with, **dict.fromkeys(awaiting_training, _EARLIER_VALUE)}
     return learner
 
 

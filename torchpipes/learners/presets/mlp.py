@@ -7,13 +7,15 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
+from torchpipes.learners.learner import model_op
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import Activation, activation_op
+from torchpipes.learners.presets.parts import EARLY_STOPPING, Activation, activation_op
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
 
 
 class _Mlp(Preset):
+    training_defaults = EARLY_STOPPING
     default_search_space: ClassVar = {
         "neurons": to_tune([(64, 64), (128, 128), (256, 256), (128, 128, 128), (256, 256, 256)]),
         "p": to_tune([0.0, 0.1, 0.25, 0.4]),
@@ -33,6 +35,12 @@ class _Mlp(Preset):
             if self.n_layers is not None and isinstance(self.neurons, tuple) and len(set(self.neurons)) != 1:
                 raise ValueError(f"n_layers repeats one width, but neurons is {self.neurons}")
             return self
+
+    def _defaults(self) -> dict[str, Any]:
+        """Early stopping, unless the user has said how long to train, or that no rows are to be held out."""
+        given = model_op(self._parts["training"]).param_set.values
+        has_own_plan = "epochs" in given or given.get("patience") == 0 or given.get("validate", 0) is None
+        return {} if has_own_plan else super()._defaults()
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         widths = (param_vals.neurons,) if isinstance(param_vals.neurons, int) else param_vals.neurons
