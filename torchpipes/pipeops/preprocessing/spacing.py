@@ -24,7 +24,7 @@ def _clipped(values: Array, lowest: float, highest: float) -> Array:
 
 @builtin
 class Respace(PipeOpColumnwise):
-    """Moves numbers whose scaling would erase their differences. It keeps their order, and ordinary numbers as they are.
+    """Moves numbers whose scaling would erase their differences. Their order stays, as do ordinary numbers.
 
     A wide gap, as next to a sentinel such as 9999, is narrowed. Where many rows crowd into a sliver of the range,
     they are spread by rank. All else stays linear, and the result lies about between 0 and 1.
