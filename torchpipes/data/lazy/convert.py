@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +38,7 @@ def as_lazy_tensor(
     *,
     key: int | str | None = None,
     mode: Literal["RGB", "L", "RGBA"] = "RGB",
+    background: float | None = 0.5,
 ) -> Any:
     """A column for a frame, with one tensor a row. Nothing is loaded or copied from files, arrays and datasets.
 
@@ -49,12 +51,16 @@ def as_lazy_tensor(
         shape: `(None, ...)`, where the data do not tell it. None on axis 1 declares sequences of any length.
         key: The element of a dataset's items. By default the item itself, or the first of a tuple.
         mode: The channels that image files are converted to.
+        background: The gray, from 0 to 1, behind what is transparent in a file, unless `mode` is "RGBA". Both
+            black and white show against the default. None ignores transparency.
     """
     if mode not in IMAGE_CHANNELS:
         raise ParamError(f"mode must be one of {listing(IMAGE_CHANNELS)}, got {mode!r}.")
+    if background is not None and not (isinstance(background, int | float) and 0 <= background <= 1):
+        raise ParamError(f"background must be None or a gray from 0 (black) to 1 (white), got {background!r}.")
     if key is not None and not isinstance(data, torch.utils.data.Dataset):
         raise ParamError(f"key= picks from the items of a torch Dataset, but this is a {type(data).__name__}.")
-    column = _column(data, key, mode)
+    column = _column(data, key, partial(ImageSource, mode=mode, background=background))
     if shape is not None:
         source = copy.copy(column.loader.source)
         source.shape = _declared(shape, source.shape)
@@ -62,7 +68,7 @@ def as_lazy_tensor(
     return pd.Series(column, data.index, name=data.name) if isinstance(data, pd.Series) else column
 
 
-def _column(data: Any, key: int | str | None, mode: str) -> LazyTensor:
+def _column(data: Any, key: int | str | None, images: Callable[[list[str]], Source]) -> LazyTensor:
     if is_lazy_tensor(data):
         return _lazy_array(data).copy()
     if isinstance(data, torch.utils.data.Dataset):
@@ -74,7 +80,7 @@ def _column(data: Any, key: int | str | None, mode: str) -> LazyTensor:
     elif isinstance(data, np.ndarray) and (data.ndim != 1 or data.dtype.kind not in "OUT"):
         source = _from_array(data)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | Set | bytes) and not _is_table(data):
-        return _from_cells(list(data), mode)
+        return _from_cells(list(data), images)
     else:
         raise DataError(
             "as_lazy_tensor takes a tensor, an array, the path of a .npy file, a list of paths or of "
@@ -108,18 +114,18 @@ def _from_array(array: Any) -> Source:
     return ArraySource(array)
 
 
-def _from_cells(cells: list[Any], mode: str) -> LazyTensor:
+def _from_cells(cells: list[Any], images: Callable[[list[str]], Source]) -> LazyTensor:
     is_there = np.array([not (pd.api.types.is_scalar(cell) and pd.isna(cell)) for cell in cells], bool)
     present = [cell for cell, is_kept in zip(cells, is_there, strict=True) if is_kept]
     if present and all(isinstance(cell, LazyItem) for cell in present):
         return LazyTensor._from_sequence(cells)
-    return LazyTensor(Loader(_source_of(present, mode)), np.where(is_there, is_there.cumsum() - 1, MISSING))
+    return LazyTensor(Loader(_source_of(present, images)), np.where(is_there, is_there.cumsum() - 1, MISSING))
 
 
-def _source_of(cells: list[Any], mode: str) -> Source:
+def _source_of(cells: list[Any], images: Callable[[list[str]], Source]) -> Source:
     if cells and all(isinstance(cell, str | os.PathLike) for cell in cells):
         paths = [os.path.abspath(path) for path in cells]
-        return FileSource(paths) if all(path.endswith(".npy") for path in paths) else ImageSource(paths, mode)
+        return FileSource(paths) if all(path.endswith(".npy") for path in paths) else images(paths)
     items = []
     for cell in cells:
         try:

@@ -16,6 +16,7 @@ from torchpipes.data.lazy.sources import RowShape, Shared, fits
 from torchpipes.errors import DataError
 
 LENGTHS = "__lengths"  # after an input's id, it is the id of the rows' lengths
+_FAR_ABOVE_ONE = 2  # interpolation and noise overshoot a little
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +75,8 @@ class LazyInput(Input):
         self._check(shapes, name_row)
         if isinstance(rows, list):
             rows = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-        if self.takes_bytes and rows.dtype != torch.uint8 and not rows.is_floating_point():
-            raise DataError(
-                f"{name_row(0)} holds {rows.dtype} values, but the network was trained on bytes, which are scaled "
-                "to 0 to 1. Convert the data to uint8."
-            )
+        if self.takes_bytes and rows.dtype != torch.uint8:
+            self._require_scale_of_bytes(rows, name_row)
         if self.dtype.is_floating_point:
             rows = as_floats(rows)
         elif rows.is_floating_point():
@@ -95,6 +93,15 @@ class LazyInput(Input):
                 f"embedding has 0 to {self.n_codes - 1}. Raise num_embeddings, or give all unknown tokens one code."
             )
         return values, torch.tensor([shape[0] for shape in shapes]) if self.is_padded else None
+
+    def _require_scale_of_bytes(self, rows: Tensor, name_row: Callable[[int], str]) -> None:
+        if rows.is_floating_point() and (self.loader.active_steps or not (rows > _FAR_ABOVE_ONE).any()):
+            return  # steps may lead to any scale
+        peaks = rows.reshape(len(rows), -1).double().nan_to_num().amax(1)
+        raise DataError(
+            f"{name_row(int(peaks.argmax()))} holds {rows.dtype} values up to {peaks.max():g}, but the network was "
+            "trained on bytes, which are scaled to 0 to 1. Divide by the largest possible value, such as 255."
+        )
 
     def _check(self, shapes: list[torch.Size], name_row: Callable[[int], str]) -> None:
         wanted = self.shape

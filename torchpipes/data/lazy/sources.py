@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchpipes.data.column import Array
 from torchpipes.data.lazy.extras import require
+from torchpipes.data.lazy.images import read_image
 from torchpipes.errors import DataError, listing
 
 RowShape: TypeAlias = tuple[int | None, ...]  # without the batch axis
@@ -168,21 +169,13 @@ class FileSource(Source):
 class ImageSource(FileSource):
     """Image files as `(channels, height, width)`, turned upright as their EXIF data say."""
 
-    def __init__(self, paths: Sequence[str], mode: str) -> None:
+    def __init__(self, paths: Sequence[str], mode: str, background: float | None) -> None:
         super().__init__(paths)
-        self._mode, self.shape = mode, (IMAGE_CHANNELS[mode], None, None)
+        self._mode, self._background, self.shape = mode, background, (IMAGE_CHANNELS[mode], None, None)
         require("PIL", "Reading images")
 
     def _decoded(self, path: str) -> Tensor:
-        from PIL import Image, ImageOps
-
-        with Image.open(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if not image.mode.startswith(("I", "F")):
-                return as_tensor(image.convert(self._mode))
-            # Pillow's conversion would cut deeper pixels off at 255.
-            gray = as_tensor(image).float() / (1 if image.mode == "F" else 65535)
-        return torch.cat([gray, gray, gray, torch.ones_like(gray)][: IMAGE_CHANNELS[self._mode]])
+        return as_tensor(read_image(path, self._mode, self._background))
 
 
 def as_tensor(item: Any) -> Tensor:
