@@ -196,13 +196,10 @@ def test_a_branch_runs_the_chosen_path(selection, expected):
     ("op", "columns", "message"),
     [
         (po("encode"), {"id": [f"id{row}" for row in range(300)]}, "'id' has 300 levels.*max_levels=256"),
-        (po("encode"), {"x": ["a"], "x.a": [1]}, "'x.a' has the name of another"),
-        (po("encode"), {"x": pd.Categorical([1, "1"])}, "print alike"),
         (po("scale", affect_columns=["agee"]), {"age": [1]}, "Did you mean 'age'"),
         (po("imputeconstant", constant="z"), {"x": ["a"]}, "not a level of 'x'"),
         (po("sklearn", CountVectorizer()), {"text": ["a b", "c"]}, "one row for each of the 2, but gave 1"),
         (po("pca"), {"x": [1, NAN]}, "pca: The columns 'x' have missing values"),
-        ([po("nop"), po("scale")] >> po("featureunion"), {"x": [1, 2]}, "'x' with different values"),
         (po("targetmutate", trafo=np.log, inverter=np.exp) >> po("targettrafoscalerange"), {"x": [1]}, "value 0.0"),
     ],
 )

@@ -185,5 +185,5 @@ def test_common_slips_are_told_their_fix():
         fit.learner().train(task, tp.partition(task))
     with pytest.raises(tp.DataError, match=r"also given 'city'.*affect_columns"):
         po("sklearn", PowerTransformer()).train([task.select(["age", "city"])])
-    with pytest.raises(tp.DataError, match=r"""got 'yes'. Convert it, as with frame\['a'\] == "yes\""""):
+    with pytest.raises(tp.DataError, match="Compare the column with the one of 'yes', 'no' that means True"):
         tp.as_task_multilabel(frame.assign(a=["yes", "no"] * 24), ["a", "member"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+
+from torchpipes.data.labels import canonical, spelling, types_of
 
 if TYPE_CHECKING:
     from torchpipes.data.lazy.loader import Loader
@@ -24,6 +25,9 @@ TABULAR: tuple[Kind, ...] = (*NUMBERS, *CATEGORIES, "date")
 MISSING = -1  # the code of a missing level or tensor
 ALL = slice(None)
 
+_MAX_KNOWN_LABELS = 2**14
+_RARE_BELOW, _MAX_SHARE_OF_UNIQUE = 4, 0.2
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Column:
@@ -31,8 +35,11 @@ class Column:
 
     Numbers are NaN where missing, dates are seconds since 1970 on the clock of `timezone`, and
     categories are positions in `levels`, or -1 where missing. The levels of a `category` column
-    are `declared`: their spaces count, and a blank one is a level. Durations are seconds. A schema
-    has `label_types` in place of levels. Lazy tensors are the numbers of their items in `loader`.
+    are `declared`: their spaces count, and a blank one is a level. Durations are seconds. Lazy
+    tensors are the numbers of their items in `loader`.
+
+    In place of rows and levels, a schema has `label_types`, whether the column `was_empty`, and its
+    `known_labels` unless new ones are to be expected, as with names and ids.
     """
 
     kind: Kind
@@ -45,6 +52,8 @@ class Column:
     is_duration: bool = False
     label_types: frozenset[str] = frozenset()
     loader: Loader | None = None
+    known_labels: Codebook | None = None
+    was_empty: bool = False
 
     def __len__(self) -> int:
         return len(self.data if self.rows is None else self.rows)
@@ -60,10 +69,10 @@ class Column:
             values = step(values)
         return values
 
-    def is_missing(self) -> Array:
+    def is_missing(self, part: slice = ALL) -> Array:
         """Whether each row lacks a value."""
         has_codes = self.is_categorical or self.kind == "lazy_tensor"
-        missing: Array = self.read() == MISSING if has_codes else np.isnan(self.read())
+        missing: Array = self.read(part) == MISSING if has_codes else np.isnan(self.read(part))
         return missing
 
     def present(self) -> Array:
@@ -87,7 +96,21 @@ class Column:
     def schema(self) -> Column:
         """The column without rows and levels."""
         types = self.label_types.union(*map(types_of, self.levels))
-        return replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types, loader=None)
+        schema = replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types, loader=None)
+        if not len(self) or self.kind not in TABULAR:
+            return schema
+        if self.is_missing(slice(1)).all() and self.is_missing().all():  # the first row spares most columns a pass
+            return replace(schema, was_empty=True)
+        return replace(schema, known_labels=self._recurring_labels()) if self.kind in ("factor", "ordered") else schema
+
+    def _recurring_labels(self) -> Codebook | None:
+        counts = self.counts()
+        # The share of rows whose label occurs once estimates how often a later row has a new one.
+        expects_new = np.count_nonzero(counts == 1) > _MAX_SHARE_OF_UNIQUE * counts.sum()
+        are_mostly_rare = 2 * counts[counts < _RARE_BELOW].sum() > counts.sum()
+        if expects_new or are_mostly_rare or np.count_nonzero(counts) > _MAX_KNOWN_LABELS:
+            return None
+        return Codebook({self.levels[code]: at for at, code in enumerate(np.flatnonzero(counts).tolist())})
 
     def own_data(self) -> Array:
         """The data of the chosen rows. One gap from the others follows, since gaps decide `missind`'s width."""
@@ -133,34 +156,24 @@ class Codebook:
         codes = [self.codes.get(level, -2) for level in levels]
         if -2 in codes:
             codes = [
-                self._by_spelling.get(spelling(level), self.unknown) if code == -2 else code
+                self.codes.get(self.match(level), self.unknown) if code == -2 else code
                 for level, code in zip(levels, codes, strict=True)
             ]
         return np.array([*codes, self.missing], dtype=np.int32)
 
-    @cached_property
-    def _by_spelling(self) -> dict[Hashable, int]:
-        found: dict[Hashable, int] = {}
-        for level, code in self.codes.items():
-            found[spelling(level)] = self.unknown if spelling(level) in found else code
-        return found
-
-
-def types_of(label: Hashable) -> tuple[str, ...]:
-    """The types of value that can match a label."""
-    if isinstance(label, str):
-        return ("text",) if isinstance(spelling(label), str) else ("text", "numbers")
-    return ("numbers",) if pd.api.types.is_number(label) or pd.api.types.is_bool(label) else ("objects",)
-
-
-def spelling(label: Hashable) -> Hashable:
-    """What labels share that differ only in case, in spacing, or in being read as text or a number."""
-    if not isinstance(label, str):
+    def match(self, label: Hashable) -> Hashable:
+        """The one level that `label` is a way to write, or else `label` itself."""
+        if label not in self.codes:
+            for key, levels in self._levels_by_key.items():
+                if len(found := levels.get(key(label), ())) == 1:
+                    return found[0]
         return label
-    text = " ".join(label.split()).casefold()
-    if text in ("true", "false"):
-        return text == "true"
-    if text.removeprefix("-").replace(".", "", 1).isdecimal():
-        with contextlib.suppress(ValueError):  # more digits than Python converts
-            return float(text) if "." in text else int(text)
-    return text
+
+    @cached_property
+    def _levels_by_key(self) -> dict[Callable[[Hashable], Hashable], dict[Hashable, list[Hashable]]]:
+        """The strict key comes first: it tells apart levels that differ in case."""
+        found: dict[Callable[[Hashable], Hashable], dict[Hashable, list[Hashable]]] = {canonical: {}, spelling: {}}
+        for key, levels in found.items():
+            for level in self.codes:
+                levels.setdefault(key(level), []).append(level)
+        return found

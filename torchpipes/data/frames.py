@@ -9,30 +9,88 @@ import numpy as np
 import pandas as pd
 
 from torchpipes.data.lazy.array import LazyItem, LazyTensor
+from torchpipes.data.names import as_name
 from torchpipes.errors import DataError, listing, suggestion
 
 UNNAMED = "Unnamed: "  # how pandas.read_csv begins the name of a column without a header
 
 
+class Table:
+    """A pandas, polars or Arrow table, an array, a dict of columns or a list of rows, with its `names` as text."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, pd.Series):
+            raise DataError("Expected a table, got a Series. For one row of a frame, write frame.iloc[[i]].")
+        if isinstance(data, LazyTensor):
+            raise DataError('Expected a table, got one lazy column. Give it a name: {"x": column}.')
+        if isinstance(data, np.ndarray | list):
+            data = _from_plain(data)
+        if isinstance(data, pd.DataFrame):
+            self._labels = data.columns.tolist()
+        elif isinstance(data, Mapping):
+            self._labels = list(data)
+        else:
+            data = _of_other_library(data)
+            self._labels = data.columns
+        self._data = data
+        self.names: list[str] = [name if type(name) is str else as_name(name) for name in self._labels]
+
+    def frame(self, used: Collection[str | None] | None = None) -> pd.DataFrame:
+        """A frame with those of the `used` columns that are there, by default all. No other can cause an error."""
+        data, names = self._data, self.names
+        positions = [at for at, name in enumerate(names) if used is None or name in used]
+        if isinstance(data, pd.DataFrame):
+            if len(set(names)) == len(names):
+                return self._named(data.copy(deep=False), names)  # copy-on-write keeps the user's later edits out
+            frame = data.iloc[:, positions]
+        elif isinstance(data, Mapping):
+            positions = positions or list(range(len(names)))  # only columns tell the number of rows
+            frame = _from_plain({self._labels[at]: data[self._labels[at]] for at in positions})
+        else:
+            # One column at a time through numpy, since polars needs pyarrow to convert a whole frame.
+            columns = {names[at]: _converted(data.get_column(names[at])) for at in positions}
+            frame = pd.DataFrame(columns, pd.RangeIndex(len(data)), copy=False)
+        return self._named(frame, [names[at] for at in positions])
+
+    def _named(self, frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+        if len(set(names)) < len(names):
+            repeated = [name for name, count in Counter(names).items() if count > 1]
+            raise DataError(f"The column names {listing(repeated)} occur more than once. Rename or drop them.")
+        if self.names != self._labels:
+            frame.columns = pd.Index(names)
+        return frame
+
+
 def as_frame(data: Any) -> pd.DataFrame:
-    """A pandas, polars or Arrow table, an array, a dict of columns or a list of rows, as a frame."""
-    if isinstance(data, pd.DataFrame):
-        frame = data.copy(deep=False)  # copy-on-write keeps the user's later edits out
-    elif isinstance(data, pd.Series):
-        raise DataError("Expected a table, got a Series. For one row of a frame, write frame.iloc[[i]].")
-    elif isinstance(data, LazyTensor):
-        raise DataError('Expected a table, got one lazy column. Give it a name: {"x": column}.')
-    elif isinstance(data, np.ndarray | Mapping | list):
-        frame = _from_plain(data)
-    else:
-        frame = _from_other_library(data)
-    names = frame.columns.tolist()
-    if not all(type(name) is str for name in names):
-        frame.columns = pd.Index(names := [str(name) for name in names])
-    if len(set(names)) < len(names):
-        repeated = [name for name, count in Counter(names).items() if count > 1]
-        raise DataError(f"The column names {listing(repeated)} occur more than once. Rename or drop them.")
-    return frame
+    """All columns of any table."""
+    return Table(data).frame()
+
+
+def is_arrow_dictionary(values: Any) -> bool:
+    """Whether an Arrow array, or a Series that has one, holds categories."""
+    if isinstance(values, pd.Series):
+        return isinstance(values.dtype, pd.ArrowDtype) and hasattr(values.dtype.pyarrow_dtype, "index_type")
+    return hasattr(getattr(values, "type", None), "index_type")
+
+
+def with_declared_levels(series: "pd.Series[Any]") -> "pd.Series[Any]":
+    """The series, as a `category` if it holds an Arrow dictionary."""
+    if not is_arrow_dictionary(series):
+        return series
+    return pd.Series(from_arrow_dictionary(series.array), series.index, name=series.name)
+
+
+def from_arrow_dictionary(values: Any) -> "pd.Categorical[Any]":
+    """Categories with the dictionary's order and type. Unlike pandas' categories, it may have nulls and repeats."""
+    import pyarrow
+
+    array = values if isinstance(values, pyarrow.ChunkedArray) else pyarrow.array(values)
+    if isinstance(array, pyarrow.ChunkedArray):
+        array = array.combine_chunks()
+    codes, levels = pd.Index(array.dictionary.drop_null().to_pandas()).factorize()
+    code_of = np.full(len(array.dictionary) + 1, -1)
+    code_of[np.flatnonzero(array.dictionary.is_valid())] = codes
+    return pd.Categorical.from_codes(code_of[array.indices.cast("int64").fill_null(-1)], levels, array.type.ordered)
 
 
 def _from_plain(data: Any) -> pd.DataFrame:
@@ -48,7 +106,7 @@ def _from_plain(data: Any) -> pd.DataFrame:
         raise DataError(f"The data do not form a table: {error}") from error
 
 
-def _from_other_library(data: Any) -> pd.DataFrame:
+def _of_other_library(data: Any) -> Any:
     import narwhals as nw
 
     try:
@@ -60,22 +118,26 @@ def _from_other_library(data: Any) -> pd.DataFrame:
             f"Expected a pandas, polars or Arrow table or a numpy array, got {type(data).__name__}. "
             "Read a file with pandas or polars first, and collect() a lazy frame."
         )
+    return table
 
-    # One column at a time through numpy, since polars needs pyarrow to convert a whole frame.
-    def convert(series: Any) -> Any:
-        dtype = series.dtype
-        if dtype == nw.Enum:
-            return pd.Categorical(series.to_numpy(), dtype.categories)
-        if dtype == nw.Categorical:
-            return pd.Categorical(series.cast(nw.String).to_numpy())
-        if dtype == nw.Boolean and series.null_count():
-            return pd.array(series.to_numpy(), dtype="boolean")
-        if dtype == nw.Datetime and dtype.time_zone:
-            utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
-            return pd.DatetimeIndex(utc, tz="UTC").tz_convert(dtype.time_zone)
-        return pd.Series(series.to_list(), dtype=object) if dtype.is_nested() else series.to_numpy()
 
-    return pd.DataFrame({series.name: convert(series) for series in table.iter_columns()}, copy=False)
+def _converted(series: Any) -> Any:
+    import narwhals as nw
+
+    dtype = series.dtype
+    if is_arrow_dictionary(series.to_native()):
+        return from_arrow_dictionary(series.to_native())
+    if dtype == nw.Enum:
+        return pd.Categorical(series.to_numpy(), dtype.categories)
+    if dtype == nw.Categorical:
+        return pd.Categorical(series.cast(nw.String).to_numpy())
+    if dtype == nw.Boolean and series.null_count():
+        return pd.array(series.to_numpy(), dtype="boolean")
+    if dtype == nw.Datetime and dtype.time_zone:
+        utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
+        return pd.DatetimeIndex(utc, tz="UTC").tz_convert(dtype.time_zone)
+    numpy_lacks_it = dtype.is_nested() or dtype in (nw.Int128, nw.UInt128)
+    return pd.Series(series.to_list(), dtype=object) if numpy_lacks_it else series.to_numpy()
 
 
 def require_columns(wanted: Iterable[str], available: Collection[str], role: str) -> None:

@@ -45,6 +45,6 @@ class Input:
             )
         names = [name for name, values in zip(self.columns, block, strict=True) if np.isinf(values).any()]
         return DataError(
-            f"The columns {listing(names)} have values that are infinite, or too large for float32. Put "
-            'po("imputemedian") >> po("scale") earlier in the graph, or drop those rows.'
+            f"The columns {listing(names)} have values that are infinite, or too large for float32. Correct or "
+            'drop those rows. A graph without an imputer and a scaler needs po("imputemedian") >> po("scale").'
         )

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column, types_of
+from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column
+from torchpipes.data.dates import read_dates, read_dates_in_zone
+from torchpipes.data.frames import with_declared_levels
+from torchpipes.data.labels import types_of, unified
 from torchpipes.data.lazy.array import LazyItem, LazyTensor
 from torchpipes.data.text import numbers_as_text, refuse_disguised_values, refuse_variant_spellings
 from torchpipes.errors import DataError
@@ -24,12 +30,9 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
     """A column of the kind that the series' values call for."""
     if (lazy := _lazy(series)) is not None:
         return Column("lazy_tensor", lazy.ids, loader=lazy.loader)
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        values = series.array
-        assert isinstance(values, pd.Categorical)
-        return Column(
-            "ordered" if values.ordered else "factor", values.codes, values.categories.tolist(), declared=True
-        )
+    if isinstance(values := with_declared_levels(series).array, pd.Categorical):
+        declared = Column("ordered" if values.ordered else "factor", values.codes, values.categories.tolist())
+        return replace(_with_labels(declared, unified(declared.levels)), declared=True)
     content = _content(series)
     if content == "empty":  # not a float column, so its later values may well be text
         return _labels(name, series)
@@ -38,7 +41,7 @@ def read_column(name: str, series: pd.Series[Any]) -> Column:
     if content == "boolean":
         return _logical(name, series)
     if content in _DATE_TYPES:
-        return _dates(name, series)
+        return read_dates(name, series)
     if content.startswith("timedelta"):
         return Column("numeric", _seconds(series), is_duration=True)
     if content not in ("string", "mixed", "mixed-integer", "categorical"):
@@ -60,7 +63,8 @@ def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dic
         plain = {
             position: name
             for position, (name, dtype) in enumerate(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
-            if name in trained and trained[name].kind in NUMBERS and isinstance(dtype, np.dtype) and dtype.kind in "iuf"
+            if (like := trained.get(name)) is not None and like.kind in NUMBERS and not like.was_empty
+            if isinstance(dtype, np.dtype) and dtype.kind in "iuf"
         }
         numbers = (frame if len(plain) == frame.shape[1] else frame.take(list(plain), axis=1)).to_numpy(np.float64)
         columns = {name: Column(trained[name].kind, one) for name, one in zip(plain.values(), numbers.T, strict=True)}
@@ -72,6 +76,8 @@ def read_columns_like(frame: pd.DataFrame, trained: Mapping[str, Column]) -> dic
 
 def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Column:
     """A column of the kind that it had in training. Levels are matched later, by the ops that use them."""
+    if trained.was_empty:
+        return all_missing(trained, len(series))
     if (_lazy(series) is not None) != (trained.kind == "lazy_tensor"):
         raise DataError(
             f"The column {name!r} has the type {series.dtype}, but in training it was {trained.kind}. "
@@ -86,25 +92,31 @@ def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Colu
     if trained.kind == "logical":
         return _logical(name, series)
     if trained.kind == "date":
-        if _content(series) not in _DATE_TYPES and series.notna().any():
-            raise DataError(
-                f"The column {name!r} held dates in training, but has {series.dropna().iloc[0]!r}. "
-                "Convert it with pandas.to_datetime and the right format."
-            )
-        return _dates(name, series, trained)
+        return read_dates_in_zone(name, series, trained.timezone)
     column = Column(trained.kind, *_factorize(name, series), declared=trained.declared)
     return matchable(name, column if trained.declared else _relabelled(column, lambda label: label), trained)
 
 
+def all_missing(trained: Column, n_rows: int) -> Column:
+    """What stands in for a column that was empty in training: a model has learned nothing about any value of it."""
+    if trained.is_categorical:
+        return Column(trained.kind, np.full(n_rows, MISSING), (False, True) if trained.kind == "logical" else ())
+    return Column(trained.kind, np.full(n_rows, np.nan), timezone=trained.timezone)
+
+
 def matchable(name: str, column: Column, trained: Column) -> Column:
-    """The column, unless the type of its values alone makes all of them new levels."""
+    """The column with known labels spelt as in training, unless the type of its values alone makes all of them new."""
+    known = trained.known_labels
+    if known is not None and all(level in known.codes for level in column.levels):
+        return column
     types = trained.label_types
     if types and column.levels and all(types.isdisjoint(types_of(level)) for level in column.levels):
         raise DataError(
             f"The column {name!r} has values such as {column.levels[0]!r}, which cannot match its labels in "
             f"training: those were {' and '.join(sorted(types))}. Map the values to those labels."
         )
-    return column
+    # Our ops match any spelling by themselves, but scikit-learn's encoders do not.
+    return column if known is None else _with_labels(column, list(map(known.match, column.levels)))
 
 
 def read_numbers(name: str, series: pd.Series[Any]) -> Array:
@@ -125,7 +137,11 @@ def _content(series: pd.Series[Any]) -> str:
         return by_dtype[series.dtype.kind]
     if isinstance(series.dtype, pd.StringDtype):
         return "string" if series.notna().any() else "empty"
-    return pd.api.types.infer_dtype(series.dropna().to_numpy(dtype=object))
+    cells = series.dropna().to_numpy(dtype=object)
+    content = pd.api.types.infer_dtype(cells)
+    if content.startswith("mixed") and all(isinstance(one, Real | Decimal) and type(one) is not bool for one in cells):
+        return "floating"
+    return content
 
 
 def _numbers(series: pd.Series[Any]) -> Array:
@@ -150,19 +166,9 @@ def _logical(name: str, series: pd.Series[Any]) -> Column:
     return Column("logical", codes.astype(np.int8)[column.data], (False, True))
 
 
-def _dates(name: str, series: pd.Series[Any], trained: Column | None = None) -> Column:
-    try:
-        dates = pd.DatetimeIndex(series)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"The dates in {name!r} do not form one column: {error}") from error
-    if trained is not None and dates.tz is not None and trained.timezone is not None:
-        dates = dates.tz_convert(trained.timezone)
-    seconds = (dates.tz_localize(None).to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    return Column("date", seconds, timezone=dates.tz)
-
-
 def _labels(name: str, series: pd.Series[Any]) -> Column:
-    return _relabelled(Column("factor", *_factorize(name, series)), str, sort=True)
+    column = _relabelled(Column("factor", *_factorize(name, series)), str, sort=True)
+    return _with_labels(column, unified(column.levels))
 
 
 def _factorize(name: str, series: pd.Series[Any]) -> tuple[Array, list[Any]]:
@@ -170,6 +176,8 @@ def _factorize(name: str, series: pd.Series[Any]) -> tuple[Array, list[Any]]:
         codes, found = pd.factorize(series.array)
     except (TypeError, NotImplementedError) as error:
         raise _unsupported(name, "nested") from error
+    if series.dtype == np.float16:  # too coarse to be matched by rounding, so by its shortest decimal
+        return codes, [float(str(np.float16(value))) for value in found]
     return codes, found.tolist()
 
 
@@ -184,6 +192,15 @@ def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = Fals
         [*(code_of.get(label, MISSING) for label in labels), MISSING], np.min_scalar_type(-len(levels) - 1)
     )
     return Column(column.kind, table[column.data], levels)
+
+
+def _with_labels(column: Column, labels: Sequence[Hashable]) -> Column:
+    """The column with a label for each of its levels. Those that get the same one merge."""
+    code_of = {label: code for code, label in enumerate(dict.fromkeys(labels))}
+    if len(code_of) == len(labels):
+        return replace(column, levels=labels)
+    table = np.array([*(code_of[label] for label in labels), MISSING], np.min_scalar_type(-len(labels) - 1))
+    return Column(column.kind, table[column.read()], list(code_of))
 
 
 def _lazy(series: pd.Series[Any]) -> LazyTensor | None:

@@ -1,13 +1,14 @@
 """Which columns of a frame are the target, the weights, the groups and the features, and their checks."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from torchpipes.data.column import Array
-from torchpipes.data.frames import UNNAMED, as_frame, require_columns
+from torchpipes.data.frames import UNNAMED, as_frame, from_arrow_dictionary, is_arrow_dictionary, require_columns
+from torchpipes.data.names import as_name, as_names, free_name, is_one_name
 from torchpipes.data.reading import read_numbers
 from torchpipes.errors import DataError, listing
 
@@ -15,31 +16,42 @@ _FIRST_ROWS = 16  # these tell most columns apart
 _SAVED_INDEX = f"{UNNAMED}0"  # what pandas.read_csv calls the index that to_csv wrote
 
 
-def as_name(name: Hashable) -> str:
+def role_name(name: Hashable | None, available: Collection[str]) -> str | None:
     """The name of the weights' or the groups' column."""
-    if not pd.api.types.is_scalar(name):
+    if not (pd.api.types.is_scalar(name) or is_one_name(name, available)):
         raise DataError(f"weights= and group= take a column's name, got a {type(name).__name__}. Add it to the frame.")
-    return str(name)
+    return None if name is None else as_name(name, available)
 
 
-def as_names(names: Iterable[Hashable] | str) -> list[str]:
-    """One or several column names as a list of texts."""
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+def names_in_target(target: Any, available: Collection[str]) -> list[str]:
+    """The columns that `target` may name, or that its values are named after."""
+    if is_one_name(target, available) or _may_list_names(target, available):
+        return as_names(target, available)
+    return as_names(getattr(target, "columns" if isinstance(target, pd.DataFrame) else "name", ()), available)
 
 
-def with_target(frame: pd.DataFrame, target: Any, has_index: bool) -> tuple[pd.DataFrame, list[str]]:
+def _may_list_names(target: Any, available: Collection[str]) -> bool:
+    return isinstance(target, list | tuple | pd.Index) and 0 < len(target) <= len(available)
+
+
+def with_target(
+    frame: pd.DataFrame, target: Any, available: Collection[str], has_index: bool
+) -> tuple[pd.DataFrame, list[str]]:
     """The frame and the names of its target columns, which are added if `target` holds values."""
-    if pd.api.types.is_scalar(target):
-        return frame, [str(target)]
-    if isinstance(target, list | tuple | pd.Index) and 0 < len(target) <= frame.shape[1]:
-        names = as_names(target)
-        if len(target) != len(frame) or len(set(names) & set(frame.columns)) == len(names):
+    if pd.api.types.is_scalar(target) or (isinstance(target, tuple) and is_one_name(target, available)):
+        return frame, [as_name(target, available)]
+    if _may_list_names(target, available):
+        names = as_names(target, available)
+        if len(target) != len(frame) or len(set(names) & set(available)) == len(names):
             return frame, names
     is_pandas = isinstance(target, pd.Series | pd.DataFrame)
-    if hasattr(target, "columns"):
-        values = target if is_pandas else as_frame(target)
+    if is_pandas:
+        values = pd.DataFrame(target)
+    elif hasattr(target, "columns"):
+        values = as_frame(target)
     else:
-        values = pd.DataFrame(target if is_pandas else np.atleast_1d(np.asarray(target)))
+        read = from_arrow_dictionary if is_arrow_dictionary(target) else np.atleast_1d
+        values = pd.DataFrame(read(target))
     if len(values) != len(frame):
         raise DataError(f"The target must name columns, or have {len(frame)} values; it has {len(values)}.")
     if is_pandas and not values.index.equals(frame.index):
@@ -47,24 +59,31 @@ def with_target(frame: pd.DataFrame, target: Any, has_index: bool) -> tuple[pd.D
             raise DataError("The target's index has the rows in another order than the data's. Align them first.")
         if has_index and not values.index.equals(pd.RangeIndex(len(values))):
             raise DataError(
-                "The target's index has other rows than the data's. Align them, or pass target.to_numpy() "
-                "to pair them by position."
+                "The target's index has other rows than the data's. Align them. Only if both have the same rows in "
+                "the same order, pass target.to_numpy()."
             )
-    own_name = getattr(target, "name", None) or "target"
-    names = [name if isinstance(name, str) else f"{own_name}{name or ''}" for name in values.columns]
+    names = [_name_for_values(name, getattr(target, "name", None), available) for name in values.columns]
     columns = {name: values.iloc[:, position].array.copy() for position, name in enumerate(names)}
     if clash := [name for name in names if name in frame and not frame[name].array.equals(columns[name])]:
         raise DataError(f"The data already have a column {listing(clash)}, with other values than the target's.")
     return frame.assign(**columns), names
 
 
-def feature_names(frame: pd.DataFrame, features: Iterable[Hashable] | None, others: list[str]) -> list[str]:
+def _name_for_values(name: Hashable, series_name: Hashable, available: Collection[str]) -> str:
+    if isinstance(name, str | tuple):
+        return as_name(name, available)
+    return free_name(f"{series_name or 'target'}{name or ''}", available)
+
+
+def feature_names(
+    frame: pd.DataFrame, features: list[str] | None, others: list[str], available: Collection[str]
+) -> list[str]:
     """The given features, or else all columns but `others`, which have a role already."""
     if features is None:
         names = [name for name in frame.columns if name not in others and not _is_padding(name, frame)]
     else:
-        names = as_names(features)
-    require_columns([*others, *names], dict.fromkeys(frame.columns), "column")
+        names = features
+    require_columns([*others, *names], dict.fromkeys([*available, *frame.columns]), "column")
     if twice := [name for name in dict.fromkeys(others) if name in names or others.count(name) > 1]:
         raise DataError(f"A column is one of target, weights, group and feature, but {listing(twice)} is two.")
     if features is None and _SAVED_INDEX in names and _numbers_the_rows(frame[_SAVED_INDEX]):
@@ -95,15 +114,6 @@ def _holds(series: "pd.Series[Any]", wanted: Array) -> bool:
     return not series.hasnans and values.tolist() == wanted.tolist()
 
 
-def aligned_mask(mask: "pd.Series[Any]", index: "pd.Index[Any]") -> Array:
-    """A boolean Series' value for each row, matched by label as pandas does."""
-    if not mask.index.equals(index):
-        if not (mask.index.is_unique and index.isin(mask.index).all()):
-            raise DataError("The mask's index does not match the task's. Pass mask.to_numpy() to go by position.")
-        mask = mask.reindex(index)
-    return mask.to_numpy(dtype=bool, na_value=False)
-
-
 def _is_padding(name: str, frame: pd.DataFrame) -> bool:
     """Whether a column has neither header nor values, as after a separator at the end of each line."""
     return name.startswith(UNNAMED) and bool(frame[name].isna().all())
@@ -119,7 +129,7 @@ def complete(frame: pd.DataFrame, role: str) -> pd.DataFrame:
         if (missing := series.isna().to_numpy()).any():
             raise DataError(
                 f"The {role} {name!r} is missing in {missing.sum()} of {len(series)} rows, such as the one at "
-                f"index {series.index[missing].tolist()[0]!r}. Drop them: frame.dropna(subset=[{name!r}])."
+                f"index {series.index[missing].tolist()[0]!r}. Drop those rows, as with dropna(subset=...)."
             )
     return frame
 

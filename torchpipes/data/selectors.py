@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
 
@@ -12,10 +12,11 @@ import pydantic
 
 from torchpipes.data.column import NUMBERS, Column, Kind
 from torchpipes.data.frames import require_columns
+from torchpipes.data.names import as_names
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, suggestion
 
-SelectorLike = Callable[[Task], Iterable[str]] | Iterable[str] | str
+SelectorLike = Callable[[Task], Iterable[str]] | Iterable[Hashable]
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Selector:
         if self.rule in _COMBINATIONS:
             chosen = _COMBINATIONS[self.rule](set(task.columns), *(set(part(task)) for part in self.arguments))
             return [name for name in task.columns if name in chosen]
-        if self.rule == "name" and self.arguments[1]:
-            require_columns(self.arguments[0], task.columns, "feature")
+        if self.rule == "name":
+            return _named(task, *self.arguments)
         test = _TESTS[self.rule]
         return [name for name, column in task.columns.items() if test(name, column, *self.arguments)]
 
@@ -54,6 +55,14 @@ class Selector:
         return f"selector_{self.rule}({', '.join(map(repr, self.arguments))})"
 
 
+def _named(task: Task, names: tuple[Hashable, ...], assert_present: bool) -> list[str]:
+    available = task.columns
+    wanted = dict.fromkeys(names if all(name in available for name in names) else as_names(names, available))
+    if assert_present:
+        require_columns(map(str, wanted), available, "feature")
+    return [name for name in available if name in wanted]
+
+
 def _sign_test(holds: Callable[[Any], Any]) -> Callable[[str, Column], bool]:
     return lambda _, column: column.kind in NUMBERS and bool(holds(column.present()).all())
 
@@ -63,7 +72,6 @@ _TESTS: dict[str, Callable[..., Any]] = {
     "none": lambda name, column: False,
     "type": lambda name, column, kinds: column.kind in kinds,
     "grep": lambda name, column, pattern: re.search(pattern, name),
-    "name": lambda name, column, names, _: name in names,
     "missing": lambda name, column: column.is_missing().any(),
     "non_missing": lambda name, column: not column.is_missing().any(),
     "cardinality_greater_than": lambda name, column, n: column.is_categorical and len(column.levels) > n,
@@ -95,10 +103,6 @@ def as_selector(selector: SelectorLike) -> Callable[[Task], Iterable[str]]:
 SelectorParam = Annotated[Callable[[Task], Iterable[str]], pydantic.BeforeValidator(as_selector)]
 
 
-def _several(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(map(str, names))
-
-
 def selector_all() -> Selector:
     """Every feature."""
     return Selector("all")
@@ -111,7 +115,7 @@ def selector_none() -> Selector:
 
 def selector_type(types: str | Iterable[str]) -> Selector:
     """Features of these types: numeric, integer, logical, factor, ordered, date or lazy_tensor."""
-    kinds = _several(types)
+    kinds = tuple(as_names(types))
     for kind in kinds:
         if kind not in get_args(Kind):
             raise ParamError(f"There is no feature type {kind!r}. {suggestion(kind, get_args(Kind))}")
@@ -126,9 +130,10 @@ def selector_grep(pattern: str) -> Selector:
         raise ParamError(f"{pattern!r} is no regular expression: {error}.") from None
 
 
-def selector_name(names: str | Iterable[str], assert_present: bool = False) -> Selector:
+def selector_name(names: Iterable[Hashable], assert_present: bool = False) -> Selector:
     """Features with these names."""
-    return Selector("name", (_several(names), assert_present))
+    # Only the task tells whether a tuple is one name or several.
+    return Selector("name", (names if isinstance(names, tuple) else tuple(as_names(names)), assert_present))
 
 
 def selector_missing() -> Selector:

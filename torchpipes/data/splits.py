@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pydantic
 
 from torchpipes import params
@@ -235,11 +236,14 @@ class TimeSeries(Resampling):
             yield [np.flatnonzero(np.isin(units.of_row, in_time[part])) for part in pair]
 
 
-def _row_sets(sets: Any) -> list[list[int]]:
-    arrays = [np.asarray(rows) for rows in sets] if isinstance(sets, Iterable) else []
-    if not arrays or any(rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" for rows in arrays):
+def _row_sets(sets: Any) -> list[Any]:
+    """A pandas Index stays one, since it holds labels."""
+    sets = sets if isinstance(sets, Iterable) else []
+    parts = [rows if isinstance(rows, pd.Index) else np.asarray(rows) for rows in sets]
+    arrays = [rows for rows in parts if isinstance(rows, np.ndarray)]
+    if any(rows.ndim != 1 or rows.dtype.kind not in "iu" for rows in arrays) or not min(map(len, parts), default=0):
         raise ValueError("input should have a non-empty list of row ids for each split")
-    return [rows.tolist() for rows in arrays]
+    return [rows.tolist() if isinstance(rows, np.ndarray) else rows for rows in parts]
 
 
 @mlr_resamplings.builtin

@@ -13,9 +13,12 @@ import pandas as pd
 
 from torchpipes.data import roles
 from torchpipes.data.column import Array, Column, Kind
-from torchpipes.data.frames import as_frame, require_columns
+from torchpipes.data.frames import Table, require_columns
 from torchpipes.data.inputs import Input
-from torchpipes.data.reading import matchable, read_column, read_column_like, read_columns_like
+from torchpipes.data.names import as_names
+from torchpipes.data.reading import all_missing, matchable, read_column, read_column_like, read_columns_like
+from torchpipes.data.rows import positions_of
+from torchpipes.data.unknown_labels import report_unknown_labels
 from torchpipes.errors import DataError, listing
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
 
     from torchpipes.data.prediction import Prediction
 
-RowIds = Sequence[int] | Array
+RowIds = Sequence[int] | Array | pd.Index  # an Index holds labels
 
 
 class Task:
@@ -59,22 +62,26 @@ class Task:
         group: Hashable | None = None,
         features: Iterable[Hashable] | None = None,
     ) -> None:
-        table = as_frame(data)
-        self._table_names: list[str] = table.columns.tolist()
-        frame, self._target_names = roles.with_target(table, target, isinstance(data, pd.DataFrame))
-        require_columns(self._target_names, frame.columns.tolist(), "target")
+        table = Table(data)
+        self._table_names = table.names
+        available = dict.fromkeys(table.names)
+        weights, group = roles.role_name(weights, available), roles.role_name(group, available)
+        others = [name for name in (weights, group) if name is not None]
+        chosen = None if features is None else as_names(features, available)
+        given = table.frame(None if chosen is None else {*chosen, *others, *roles.names_in_target(target, available)})
+        frame, self._target_names = roles.with_target(given, target, available, isinstance(data, pd.DataFrame))
+        require_columns(self._target_names, available if frame is given else frame.columns.tolist(), "target")
         if not len(frame):
             raise DataError("The data have no rows.")
         self.id, self.has_chosen_features = id, features is not None
-        self._weights_name = None if weights is None else str(weights)
-        others = [*self._target_names, *(roles.as_name(name) for name in (weights, group) if name is not None)]
-        names = roles.feature_names(frame, features, others)
+        self._weights_name = weights
+        names = roles.feature_names(frame, chosen, [*self._target_names, *others], available)
         self._set_rows(frame)
         self._truth: pd.DataFrame | None = self._check_target(self._complete_truth())
-        if frame is not table:
+        if frame is not given:
             roles.refuse_copies_of_target(frame, names, self._target_names)
-        self._weights = None if weights is None else roles.read_weights(str(weights), frame)
-        self._groups = None if group is None else roles.read_groups(str(group), frame)
+        self._weights = None if weights is None else roles.read_weights(weights, frame)
+        self._groups = None if group is None else roles.read_groups(group, frame)
         columns = {name: read_column(name, frame[name]) for name in names}
         self._columns = {name: replace(one, data=_read_only(one.data)) for name, one in columns.items()}
 
@@ -178,12 +185,13 @@ class Task:
         truth = self.filter(rows)._complete_truth()
         return truth.iloc[:, 0] if len(self._target_names) == 1 else truth.copy(deep=False)
 
-    def data(self, rows: RowIds | None = None, cols: Iterable[str] | None = None) -> pd.DataFrame:
+    def data(self, rows: RowIds | None = None, cols: Iterable[Hashable] | None = None) -> pd.DataFrame:
         """The features and the target as a new frame."""
         task = self.filter(rows)
         targets: dict[Any, Any] = {} if task._truth is None else dict(task._truth.reset_index(drop=True).items())
-        names = [*task._columns, *targets] if cols is None else roles.as_names(cols)
-        require_columns(names, [*task._columns, *targets], "column")
+        available = dict.fromkeys([*task._columns, *targets])
+        names = list(available) if cols is None else as_names(cols, available)
+        require_columns(names, available, "column")
         series = {name: task._columns[name].to_series() if name in task._columns else targets[name] for name in names}
         return pd.DataFrame(series, pd.RangeIndex(task.nrow)).set_axis(task._index)
 
@@ -191,15 +199,15 @@ class Task:
         """The first rows as a frame."""
         return self.take(np.arange(min(n, self.nrow))).data()
 
-    def select(self, features: Iterable[str]) -> Self:
+    def select(self, features: Iterable[Hashable]) -> Self:
         """A view with only these features, in the frame's order."""
-        wanted = dict.fromkeys(roles.as_names(features))
+        wanted = dict.fromkeys(as_names(features, self._columns))
         require_columns(wanted, self._columns, "feature")
         columns = {name: column for name, column in self._columns.items() if name in wanted}
         return self._with(_columns=columns, has_chosen_features=True)
 
     def filter(self, rows: RowIds | None) -> Self:
-        """A view of the rows with these ids, in that order, or of those that a boolean mask marks."""
+        """A view of the rows with these ids or the labels in a pandas Index, in that order, or that a mask marks."""
         return self if rows is None else self.take(self._positions(rows))
 
     def take(self, positions: Array) -> Self:
@@ -270,19 +278,22 @@ class Task:
         if isinstance(data, Task):
             require_columns(self._columns, data._columns, "feature")
             columns = {name: self._conformed(name, data._columns[name]) for name in self._columns}
+            report_unknown_labels(columns, self._columns)
             rows = ("_origin", "_frame", "_row_ids", "_index", "_weights", "_groups")
             truth = data._truth if data._target_names == self._target_names else None
             return self._with(_columns=columns, _truth=truth, **{name: vars(data)[name] for name in rows})
-        frame = as_frame(data)
+        table = Table(data)
         if isinstance(data, np.ndarray) and data.dtype.names is None:
-            frame.columns = pd.Index(self._names_for_array(frame.shape[1]))
-        available = dict.fromkeys(frame.columns.tolist())
+            table.names = self._names_for_array(len(table.names))
+        available = dict.fromkeys(table.names)
+        frame = table.frame({*self._columns, *self._target_names, self._weights_name})
         require_columns(self._columns, available, "feature")
         task = self._with(_weights=None, _groups=None)
         task._set_rows(frame)
         if self._weights_name in available and task.has_truth:
             task._weights = roles.read_weights(self._weights_name, frame)
         task._columns = read_columns_like(frame, self._columns)
+        report_unknown_labels(task._columns, self._columns)
         return task
 
     def __copy__(self) -> Self:
@@ -346,30 +357,14 @@ class Task:
 
     def _conformed(self, name: str, column: Column) -> Column:
         like = self._columns[name]
+        if like.was_empty:
+            return all_missing(like, len(column))
         if column.kind == like.kind and column.timezone == like.timezone:
             return matchable(name, column, like)
         return read_column_like(name, column.to_series(), like)
 
     def _positions(self, rows: RowIds | pd.Series[Any]) -> Array:
-        if hasattr(rows, "train") and hasattr(rows, "test"):
-            raise DataError("Expected row ids, got a whole split. Pass split.train or split.test.")
-        if isinstance(rows, pd.Series) and rows.dtype.kind == "b":
-            rows = roles.aligned_mask(rows, self._index)
-        ids = np.asarray(rows)
-        if ids.dtype == bool and ids.shape == (self.nrow,):
-            return np.flatnonzero(ids)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise DataError(
-                f"Rows are given as a list of ids (positions in the original frame) or a mask of length "
-                f"{self.nrow}, got {ids.dtype} values of the shape {ids.shape}."
-            )
-        size = int(self._row_ids.max(initial=-1)) + 1
-        position_of = np.full(size + 1, -1)
-        position_of[self._row_ids] = np.arange(self.nrow)
-        positions: Array = position_of[ids.astype(np.int64).clip(-1, size)]
-        if (positions < 0).any():
-            raise DataError(f"The task {self.id!r} has no rows with the ids {listing(ids[positions < 0].tolist())}.")
-        return positions
+        return positions_of(rows, self._row_ids, self._index, self.id)
 
 
 def output_dim_for(task: Task) -> int:

@@ -11,9 +11,11 @@ import pandas as pd
 import torch
 
 from torchpipes.data.column import MISSING, Array, Codebook
+from torchpipes.data.frames import with_declared_levels
+from torchpipes.data.labels import canonical, unified
 from torchpipes.data.prediction import PredictionClassif, PredictionMultilabel, PredictionRegr
 from torchpipes.data.reading import read_numbers
-from torchpipes.data.task import Task
+from torchpipes.data.task import RowIds, Task
 from torchpipes.data.text import refuse_variant_spellings
 from torchpipes.errors import DataError, listing
 
@@ -35,6 +37,7 @@ class TaskClassif(Task):
     def __init__(self, data: Any, target: Any, *, positive: Hashable | None = None, **roles: Any) -> None:
         super().__init__(data, target, **roles)
         classes = self.class_names
+        [positive] = self._as_classes([positive])
         if positive is not None and (len(classes) != 2 or positive not in classes):
             raise DataError(f"positive={positive!r} must be one of exactly two classes, got {listing(classes)}.")
         self.positive_code = 1 if positive is None else classes.index(positive)
@@ -60,6 +63,16 @@ class TaskClassif(Task):
     @property
     def output_dim(self) -> int:
         return 1 if self.is_binary else len(self._classes)
+
+    def truth(self, rows: RowIds | None = None) -> Any:
+        truth = super().truth(rows)
+        return truth if isinstance(truth, pd.DataFrame) else _respelled(truth, self._as_classes)
+
+    def _as_classes(self, labels: list[Any]) -> list[Any]:
+        """Each label in the Unicode form or float width that its class has."""
+        classes = set(self.class_names)
+        by_form = {} if classes.issuperset(labels) else {canonical(one): one for one in self.class_names}
+        return [label if label in classes else by_form.get(canonical(label), label) for label in labels]
 
     def class_codes(self) -> Array:
         """Each row's position among the classes, or -1 for a class that training did not have."""
@@ -122,14 +135,16 @@ class TaskClassif(Task):
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
         if truth.shape[1] == 1:
-            self._classes = _read_classes(truth.iloc[:, 0])
-            return truth
+            labels = _respelled(with_declared_levels(truth.iloc[:, 0]), unified)
+            self._classes = _read_classes(labels)
+            return labels.to_frame()
         self._classes = truth.columns
         shares = numeric_truth(truth)
         if (bad := (shares < 0).any(axis=1) | (np.abs(shares.sum(axis=1) - 1) > 0.02)).any():
             raise DataError(
                 f"Several target columns are class probabilities, which sum to 1, but a row has "
-                f"{shares[bad][0].tolist()}. For several labels a row, use as_task_multilabel."
+                f"{shares[bad][0].tolist()}. For true-or-false columns, use as_task_multilabel, and for "
+                "other numbers as_task_regr."
             )
         return _like(truth, shares / shares.sum(axis=1, keepdims=True))
 
@@ -160,7 +175,7 @@ class TaskMultilabel(Task):
             if bad := [value for value in series.unique().tolist() if value not in (0, 1, "0", "1")]:
                 raise DataError(
                     f"The label {name!r} must be True or False, or 1 or 0, got {bad[0]!r}. "
-                    f'Convert it, as with frame[{name!r}] == "yes".'
+                    f"Compare the column with the one of {listing(series.unique().tolist(), 5)} that means True."
                 )
         return truth
 
@@ -228,6 +243,20 @@ def numeric_truth(truth: pd.Series[Any] | pd.DataFrame) -> Array:
 
 def _like(frame: pd.DataFrame, values: Array) -> pd.DataFrame:
     return pd.DataFrame(values, frame.index, frame.columns)
+
+
+def _respelled(labels: pd.Series[Any], forms_of: Callable[[list[Any]], list[Any]]) -> pd.Series[Any]:
+    """The labels in other forms. Numbers that are not declared are whole, and so have one form."""
+    if isinstance(labels.dtype, pd.CategoricalDtype):
+        found = labels.dtype.categories.tolist()
+    else:
+        found = [] if labels.dtype.kind in "iufb" else labels.drop_duplicates().tolist()
+    if (forms := forms_of(found)) == found:
+        return labels
+    merged = labels.astype(object).map(dict(zip(found, forms, strict=True)))
+    if isinstance(labels.dtype, pd.CategoricalDtype):
+        return merged.astype(pd.CategoricalDtype(pd.Index(forms).unique(), labels.dtype.ordered))
+    return merged.astype(labels.dtype)
 
 
 def _read_classes(labels: pd.Series[Any]) -> pd.Index[Any]:

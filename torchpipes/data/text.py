@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from torchpipes.data.labels import folded
 from torchpipes.errors import DataError, listing
 
 FEW_LEVELS = 20  # up to here, whole numbers in text such as "1", "2", "3+" pass as labels
@@ -87,10 +88,10 @@ def refuse_variant_spellings(name: str, labels: Iterable[Hashable]) -> None:
     """Raise if labels differ only in case or spacing: they may or may not be the same."""
     variants = defaultdict(list)
     for label in labels:
-        variants[" ".join(str(label).split()).casefold()].append(label)
+        variants[folded(str(label))].append(label)
     for spellings in variants.values():
         if len(spellings) > 1:
             raise DataError(
                 f"The column {name!r} spells a label in several ways: {listing(spellings)}. Unify them, as with "
-                '.str.strip().str.lower(), or declare them distinct with .astype("category").'
+                '.str.split().str.join(" ").str.casefold(), or declare them distinct with .astype("category").'
             )

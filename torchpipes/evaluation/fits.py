@@ -15,6 +15,7 @@ from torchpipes.data.inner_splits import in_parts
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
+from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import DataError, TrainingError
 from torchpipes.learners.learner import Learner, Trained, model_op
 from torchpipes.learners.wrapper import Wrapper, own_seed
@@ -144,7 +145,8 @@ class Bundle:
         if not isinstance(learner, Wrapper):
             step, prediction, learner.model.held_out = learner.model.step, learner.model.held_out, None
         try:
-            prediction = prediction or learner.predict(request.task, request.split.test)
+            with unknown_labels(warn=False):
+                prediction = prediction or learner.predict(request.task, request.split.test)
         except Exception as error:
             return Fit.failed(error)
         if self.why_alone and not step.startswith("stacked"):

@@ -14,8 +14,9 @@ from pydantic import PositiveInt
 from torchpipes import params
 from torchpipes.data.column import Array
 from torchpipes.data.measures import Measure
-from torchpipes.data.roles import as_names
+from torchpipes.data.names import as_names
 from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import DataError, ParamError
 from torchpipes.evaluation.resampling import checked_seed
 from torchpipes.evaluation.results import measures_or_default
@@ -123,7 +124,9 @@ def permutation_importance(
 
 def _groups(task: Task, features: Iterable[str] | Mapping[str, Iterable[str]] | None) -> dict[str, Task]:
     if not isinstance(features, Mapping):
-        features = {name: [name] for name in as_names(task.feature_names if features is None else features)}
+        features = {
+            name: [name] for name in as_names(task.feature_names if features is None else features, task.columns)
+        }
     if not features:
         raise DataError("There is no feature to shuffle.")
     return {str(label): task.select(names) for label, names in features.items()}
@@ -134,5 +137,6 @@ def _score(learner: Learner, task: Task, groups: list[Task], measure: Measure, _
     columns = dict(task.columns)
     for moved in np.flatnonzero((rows != np.arange(task.nrow, dtype=rows.dtype)[:, None]).any(axis=0)):
         columns.update(groups[moved].take(rows[:, moved].astype(np.intp)).columns)
-    score = learner.predict(task.with_columns(columns)).score(measure)
+    with unknown_labels(warn=False):  # the baseline has warned
+        score = learner.predict(task.with_columns(columns)).score(measure)
     return -score if measure.minimize else score

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, Self
@@ -17,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchpipes.data.column import Array
 from torchpipes.data.frames import as_frame
+from torchpipes.data.names import free_name
 from torchpipes.data.prediction import PredictionClassif
 from torchpipes.data.roles import refuse_copies_of_target
 from torchpipes.data.task import Task
@@ -58,7 +58,7 @@ class _LearnerEstimator(BaseEstimator):  # type: ignore[misc]
         y = check_array(y, dtype=None, ensure_2d=False, ensure_min_samples=2, input_name="y", estimator=self)
         y = self._checked_target(y)
         check_consistent_length(features, y, sample_weight)
-        free = partial(_free_name, taken=features.columns)
+        free = partial(free_name, taken=features.columns)
         targets = {free(f"y{number or ''}"): values for number, values in enumerate(y.reshape(len(y), -1).T)}
         weights = {} if sample_weight is None else {free("sample_weight"): _checked_weights(sample_weight)}
         frame = pd.concat([features, pd.DataFrame({**targets, **weights}, features.index)], axis=1)
@@ -86,6 +86,8 @@ class _LearnerEstimator(BaseEstimator):  # type: ignore[misc]
         if not nw.dependencies.is_into_dataframe(X):
             dtype = object if isinstance(X, list) and np.asarray(X).dtype.kind == "U" else None  # keeps numbers
             X = check_array(X, dtype=dtype, ensure_all_finite=False, input_name="X", estimator=self)
+        elif any(isinstance(name, tuple) for name in X.columns):
+            X = as_frame(X)  # scikit-learn checks the columns' names and order only if they are text
         validate_data(self, X, y, reset=is_training, skip_check_array=True)
         features = as_frame(X)
         if features.empty:
@@ -201,12 +203,6 @@ def _can_learn(learner: Learner, task_type: str) -> bool:
         return not (is_regressor if task_type == "classif" else is_classifier)(learner.config.estimator)
     model: Any = model_op(learner.graph)
     return model.task_types is None or task_type in model.task_types
-
-
-def _free_name(name: str, taken: Container[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
 
 
 def _checked_weights(sample_weight: Any) -> Array:

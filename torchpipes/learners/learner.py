@@ -16,6 +16,7 @@ from torchpipes import params
 from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.outline import Outline, outlines_of
@@ -183,7 +184,8 @@ class Learner(params.Configurable):
     def predict_newdata(self, data: Any) -> Prediction:
         """Predict for a table. Columns are matched by name and levels by value; others are ignored."""
         trained = self._result()
-        prediction: Prediction = trained.graph.predict(trained.schema.conform(data))[0]
+        with unknown_labels(warn=True):
+            prediction: Prediction = trained.graph.predict(trained.schema.conform(data))[0]
         return prediction
 
     def untrained(self) -> Self:

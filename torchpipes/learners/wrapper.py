@@ -8,6 +8,7 @@ import pydantic
 from torchpipes import params
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import GraphError, TrainingError
 from torchpipes.learners.learner import Learner
 from torchpipes.params.tuning import refuse_tokens
@@ -48,12 +49,14 @@ class Wrapper(Learner):
         refuse_tokens(self.param_set.values, self.id)
         task = self._usable(task.filter(row_ids))
         task.check_trainable()
-        self._fitted = self._fit(task, settle_seed(own_seed(self)))
+        with unknown_labels(warn=False):
+            self._fitted = self._fit(task, settle_seed(own_seed(self)))
         self._note_values()
         return self
 
     def predict_newdata(self, data: Any) -> Prediction:
-        return self._predict(data)
+        with unknown_labels(warn=True):
+            return self._predict(data)
 
     def untrained(self) -> Self:
         twin = self.clone()

@@ -123,7 +123,7 @@ class IngressLazy(PipeOp):
         shape: Literal["infer"] | tuple[PositiveInt | None, ...] | None = Field(
             None, description='`(None, ...)`, with None for each size that varies. "infer": all from the first row.'
         )
-        feature: str | None = Field(None, description="The column, if there are several.")
+        feature: str | tuple[Any, ...] | None = Field(None, description="The column, if there are several.")
         scale_bytes: bool = Field(True, description="If False, bytes are codes, as other whole numbers are.")
 
     def _train(self, inputs: list[Task]) -> list[ModelDescriptor]:

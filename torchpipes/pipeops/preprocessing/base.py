@@ -1,6 +1,7 @@
 """The bases of preprocessing ops, for users' own too."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from pydantic import Field
 from torchpipes import params
 from torchpipes.data.column import TABULAR, Column, Kind
 from torchpipes.data.frames import require_columns
+from torchpipes.data.names import free_names
 from torchpipes.data.selectors import Selector, SelectorParam
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, listing
@@ -54,7 +56,7 @@ class PipeOpPreprocess(PipeOp):
         if is_by_name and (skipped := [name for name in chosen.columns if name not in affected.columns]):
             raise DataError(
                 f"affect_columns names {listing(skipped)}, but {self.id} cannot take {chosen.columns[skipped[0]].kind} "
-                'features. Convert the column, as with .astype("category"), or leave it out.'
+                f"features. Leave it out{self._how_to_convert(chosen.columns[skipped[0]])}."
             )
         self.state = {"features": affected.feature_names, "learned": self._fit(affected) if affected.columns else None}
         return [self._applied(task, is_training=True)]
@@ -65,16 +67,23 @@ class PipeOpPreprocess(PipeOp):
     def _affects(self, column: Column) -> bool:
         return column.kind in self.kinds
 
+    def _how_to_convert(self, column: Column) -> str:
+        is_taken_as_labels = column.kind in TABULAR and self._affects(replace(column, kind="factor"))
+        return ', or declare its values as labels with .astype("category")' if is_taken_as_labels else ""
+
     def _applied(self, task: Task, is_training: bool) -> Task:
         affected = trained_columns(task, self.state["features"], self.kinds)
         if not affected:
             return task
         replacements = self._replacements(task.with_columns(affected), is_training)
+        if is_training and (renamed := _renamed(task, affected, replacements)):
+            self.state["renamed"] = renamed
+        renamed = self.state.get("renamed", {})
         columns: dict[str, Column] = {}
         for name, column in task.columns.items():
             for new_name, new in replacements.get(name, {}).items() if name in affected else [(name, column)]:
-                if new_name in columns:
-                    raise DataError(f"The new feature {new_name!r} has the name of another. Rename that column.")
+                if (new_name := renamed.get((name, new_name), new_name)) in columns:
+                    raise DataError(f"The feature {new_name!r} was not there in training. Drop that column.")
                 columns[new_name] = new
         return task.with_columns(columns, made_from=affected.keys() - columns if self.keeps_values else ())
 
@@ -100,6 +109,16 @@ class PipeOpColumnwise(PipeOpPreprocess):
     def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
         learned = self.state["learned"]
         return {name: self._transform_column(name, column, learned[name]) for name, column in task.columns.items()}
+
+
+def _renamed(
+    task: Task, affected: Collection[str], replacements: Mapping[str, Mapping[str, Column]]
+) -> dict[tuple[str, str], str]:
+    """A free name for each new feature whose own is taken, by the feature that it replaces and its own name."""
+    staying = [name for name in task.columns if name not in affected or name in replacements.get(name, ())]
+    made = [(name, new_name) for name, new in replacements.items() for new_name in new if new_name != name]
+    names = free_names([new_name for _, new_name in made], [*staying, *task.target_names])
+    return {key: name for key, name in zip(made, names, strict=True) if name != key[1]}
 
 
 def trained_columns(task: Task, names: Collection[str], kinds: Collection[Kind]) -> dict[str, Column]:

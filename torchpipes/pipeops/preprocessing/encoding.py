@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from torchpipes.data.column import CATEGORIES, Array, Codebook, Column
-from torchpipes.errors import DataError, listing
+from torchpipes.data.names import free_names
+from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 OTHER = ".OTHER"
@@ -43,17 +44,15 @@ class Encode(PipeOpColumnwise):
         max_levels: PositiveInt = Field(256, description="A feature with more levels is refused.")
 
     def _fit_column(self, name: str, column: Column) -> tuple[Codebook, dict[str, Array]]:
-        if len(column.levels) > self.param_vals.max_levels:
+        if len(column.levels) > (most := self.param_vals.max_levels):
             raise DataError(
-                f"The feature {name!r} has {len(column.levels):,} levels, more than max_levels="
-                f'{self.param_vals.max_levels}. If it is an id, drop it; else put po("collapsefactors") first.'
+                f"The feature {name!r} has {len(column.levels):,} levels, more than max_levels={most}. If it is an "
+                f'id, drop it; else put po("collapsefactors", max_levels={most}) first.'
             )
         matrix, suffixes = _contrasts(self.param_vals.method, column.levels)
         with_neutral = np.pad(matrix, ((0, 0), (0, 1))).astype(np.float32)
-        tables = {f"{name}.{suffix}": table for suffix, table in zip(suffixes, with_neutral, strict=True)}
-        if len(tables) < len(matrix):
-            raise DataError(f"The feature {name!r} has levels that print alike: {listing(column.levels)}.")
-        return Codebook.of_seen(column), tables
+        names = free_names([f"{name}.{suffix}" for suffix in suffixes])  # the levels 1 and "1" print alike
+        return Codebook.of_seen(column), dict(zip(names, with_neutral, strict=True))
 
     def _transform_column(self, name: str, column: Column, learned: Any) -> Mapping[str, Column]:
         codebook, tables = learned
@@ -74,14 +73,16 @@ class CollapseFactors(PipeOpColumnwise):
     def _fit_column(self, name: str, column: Column) -> tuple[Codebook, list[Hashable]]:
         counts, n_slots = column.counts(), min(len(column.levels), self.param_vals.max_levels - 1)
         frequent = np.sort(np.argsort(-counts, kind="stable")[:n_slots])
+        earlier_pool = OTHER if column.steps else None  # in a raw column, that is a label like any other
         kept = {
             column.levels[code]: slot
             for slot, code in enumerate(frequent.tolist())
-            if counts[code] >= self.param_vals.min_count and column.levels[code] != OTHER
+            if counts[code] >= self.param_vals.min_count and column.levels[code] != earlier_pool
         }
         # Slots stay, used or not, so that all folds of a task have the same width.
         by_slot = {slot: level for level, slot in kept.items()}
-        return Codebook(kept, n_slots), [*(by_slot.get(slot, f".UNUSED{slot}") for slot in range(n_slots)), OTHER]
+        names = free_names([*(f".UNUSED{slot}" for slot in range(n_slots)), OTHER], kept)
+        return Codebook(kept, n_slots), [by_slot.get(slot, name) for slot, name in enumerate(names)]
 
     def _transform_column(self, name: str, column: Column, learned: Any) -> Mapping[str, Column]:
         return {name: column.recode(*learned)}

@@ -6,9 +6,10 @@ from functools import reduce
 from pydantic import Field
 
 from torchpipes import params
+from torchpipes.data.column import Column
+from torchpipes.data.names import free_name
 from torchpipes.data.selectors import SelectorParam, selector_all
 from torchpipes.data.task import Task
-from torchpipes.errors import DataError
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.control import CountOrAny, named_or_counted
 from torchpipes.pipeops.preprocessing.base import builtin
@@ -34,7 +35,7 @@ class Select(PipeOp):
 
 @builtin
 class FeatureUnion(PipeOp):
-    """The features of several branches side by side. A repeated name must hold the same values."""
+    """The features of several branches side by side. A name that repeats with other values gets a `_` before it."""
 
     default_id = "featureunion"
     input_types = output_types = (Task, Task)
@@ -48,19 +49,29 @@ class FeatureUnion(PipeOp):
 
     def _train(self, inputs: list[Task]) -> list[Task]:
         tasks = self._prefixed(inputs)
-        union = reduce(Task.join, tasks)
-        for task in tasks:
+        taken = {name for task in tasks for name in (*task.columns, *task.target_names)}
+        versions: dict[str, dict[str, Column]] = {}  # of each name: its distinct columns, by their names in the union
+        renamed = {}
+        for branch, task in enumerate(tasks):
             for name, column in task.columns.items():
-                kept = union.columns[name]
-                if column is not kept and not column.to_series().equals(kept.to_series()):
-                    raise DataError(
-                        f"Two branches have a feature {name!r} with different values. Give them names, which "
-                        'prefix their features: po("featureunion", ["a", "b"]).'
-                    )
-        return [union]
+                known = versions.setdefault(name, {} if name in task.target_names else {name: column})
+                new_name = next((one for one in known if _are_equal(known[one], column)), None)
+                if new_name is None:
+                    taken.add(new_name := free_name(name, taken))
+                    known[new_name] = column
+                if new_name != name:
+                    renamed[branch, name] = new_name
+        self.state = {"renamed": renamed} if renamed else {}
+        return self._predict(inputs)
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
-        return [reduce(Task.join, self._prefixed(inputs))]
+        tasks = self._prefixed(inputs)
+        if renamed := self.state.get("renamed"):
+            tasks = [
+                task.with_columns({renamed.get((branch, name), name): one for name, one in task.columns.items()})
+                for branch, task in enumerate(tasks)
+            ]
+        return [reduce(Task.join, tasks)]
 
     def _prefixed(self, tasks: list[Task]) -> list[Task]:
         if isinstance(self.config.innum, int):
@@ -69,3 +80,7 @@ class FeatureUnion(PipeOp):
             task.with_columns({f"{prefix}.{name}": column for name, column in task.columns.items()})
             for prefix, task in zip(self.config.innum, tasks, strict=True)
         ]
+
+
+def _are_equal(first: Column, second: Column) -> bool:
+    return first is second or first.to_series().equals(second.to_series())

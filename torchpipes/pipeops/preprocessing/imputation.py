@@ -12,7 +12,8 @@ import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeFloat
 
-from torchpipes.data.column import CATEGORIES, MISSING, NUMBERS, Array, Column, Kind
+from torchpipes.data.column import CATEGORIES, MISSING, NUMBERS, Array, Codebook, Column, Kind
+from torchpipes.data.names import free_name
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
@@ -103,7 +104,7 @@ class ImputeConstant(_Imputer):
         return column.kind in by_type[type(self.param_vals.constant)]
 
     def _fit_column(self, name: str, column: Column) -> Any:
-        constant = self.param_vals.constant
+        constant = Codebook(dict.fromkeys(column.levels, 0)).match(self.param_vals.constant)
         if column.is_categorical and self.param_vals.check_levels and constant not in (*column.levels, MISSING_LEVEL):
             raise DataError(f"{constant!r} is not a level of {name!r}. Pass check_levels=False to add it.")
         return constant
@@ -122,7 +123,7 @@ class ImputeOutOfRange(_Imputer):
 
     def _fit_column(self, name: str, column: Column) -> Any:
         if column.is_categorical:
-            return MISSING_LEVEL
+            return free_name(MISSING_LEVEL, column.levels)
         values = column.present()
         if not len(values):
             return 0.0

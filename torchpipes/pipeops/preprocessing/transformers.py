@@ -14,6 +14,7 @@ from torchpipes import params
 from torchpipes.data.column import NUMBERS, Array, Column
 from torchpipes.data.frames import as_frame
 from torchpipes.data.inputs import Input
+from torchpipes.data.names import as_names, free_names
 from torchpipes.data.reading import read_column, read_column_like
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, listing
@@ -103,6 +104,8 @@ class SklearnTransformer(PipeOpPreprocess):
                 rows, copies = task.take(first), position
         frame = rows.data(cols=task.feature_names).reset_index(drop=True)
         result = self._fit_transform(transformer, frame, rows) if is_training else transformer.transform(frame)
+        if isinstance(result, pd.DataFrame):
+            result = result.set_axis(free_names(as_names(result.columns)), axis=1)
         table = as_frame(result.toarray() if hasattr(result, "toarray") else result)
         if len(table) != rows.nrow:
             raise DataError(f"The transformer must give one row for each of the {rows.nrow}, but gave {len(table)}.")
@@ -133,6 +136,6 @@ class SklearnTransformer(PipeOpPreprocess):
         if is_named:
             return list(table.columns)
         try:
-            return [str(name) for name in transformer.get_feature_names_out()]
+            return free_names(as_names(transformer.get_feature_names_out()))
         except AttributeError:  # also from a pipeline, which has the method even if a step lacks it
             return [f"{self.id}.{number}" for number in range(table.shape[1])]

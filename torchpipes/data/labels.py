@@ -1,0 +1,59 @@
+"""When two labels are the same, although they are written differently."""
+
+import contextlib
+import unicodedata
+from collections.abc import Hashable, Sequence
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+
+
+def canonical(label: Hashable) -> Hashable:
+    """What labels share that differ only in how they are stored: in Unicode form, or in the width of a float."""
+    if isinstance(label, str):
+        return unicodedata.normalize("NFC", label)
+    if isinstance(label, float | np.floating | Decimal) and not float(label).is_integer():
+        narrow = float(np.float32(float(label)))
+        return label if narrow.is_integer() else narrow  # the fraction is too small a part for float32 to hold
+    return label
+
+
+def folded(text: str) -> str:
+    """What texts share that differ only in case, spacing or Unicode form."""
+    return unicodedata.normalize("NFD", " ".join(text.split())).casefold()
+
+
+def spelling(label: Hashable) -> Hashable:
+    """What labels share that differ only in form, case or spacing, or in being read as text or a number."""
+    if not isinstance(label, str):
+        return canonical(label)
+    text = folded(unicodedata.normalize("NFKC", label))
+    if text in ("true", "false"):
+        return text == "true"
+    if text.removeprefix("-").replace(".", "", 1).isdecimal():
+        with contextlib.suppress(ValueError):  # more digits than Python converts
+            return canonical(float(text)) if "." in text else int(text)
+    return text
+
+
+def unified(labels: Sequence[Hashable]) -> list[Hashable]:
+    """The labels, with the shortest form in the place of each that is among them in several forms."""
+    forms = list(map(canonical, labels))
+    if len(set(forms)) == len(labels):
+        return list(labels)
+    # Two close floats are one label only if one is the other's float32.
+    present = set(labels)
+    form_of = {
+        label: form if isinstance(label, str) or form in present else label
+        for label, form in zip(labels, forms, strict=True)
+    }
+    shortest = {form_of[label]: label for label in sorted(form_of, key=lambda label: -len(str(label)))}
+    return [shortest[form_of[label]] for label in labels]
+
+
+def types_of(label: Hashable) -> tuple[str, ...]:
+    """The types of value that can match a label."""
+    if isinstance(label, str):
+        return ("text",) if isinstance(spelling(label), str) else ("text", "numbers")
+    return ("numbers",) if pd.api.types.is_number(label) or pd.api.types.is_bool(label) else ("objects",)

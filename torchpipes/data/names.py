@@ -1,0 +1,47 @@
+"""Column names: the text for one that a user gives, and a free one for a column that we make."""
+
+from collections.abc import Collection, Container, Hashable, Iterable, Sequence
+
+import numpy as np
+
+_MAX_PADDING = 4
+
+
+def as_name(name: Hashable, available: Container[str] = ()) -> str:
+    """A name as text. Like pandas, it finds `("y", "")` among the `available` ones for `"y"`."""
+    if isinstance(name, tuple):  # a MultiIndex gives numpy's scalars or Python's, depending on how it is asked
+        name = tuple(part.item() if isinstance(part, np.generic) else part for part in name)
+    if not available or str(name) in available:
+        return str(name)
+    parts = name if isinstance(name, tuple) else (name,)
+    padded = (str(parts + ("",) * count) for count in range(1, _MAX_PADDING + 1))
+    return next((text for text in padded if text in available), str(name))
+
+
+def is_one_name(names: object, available: Container[str]) -> bool:
+    """A tuple is one name if a column has it, and otherwise several."""
+    if isinstance(names, tuple):
+        return as_name(names, available) in available
+    return isinstance(names, str) or not isinstance(names, Iterable)
+
+
+def as_names(names: Iterable[Hashable], available: Container[str] = ()) -> list[str]:
+    """One or several column names as a list of texts."""
+    return [as_name(name, available) for name in ([names] if is_one_name(names, available) else names)]
+
+
+def free_name(name: str, taken: Container[Hashable]) -> str:
+    """The name, with `_` before it until it is free. Its ending stays, since selectors find date waves by that."""
+    while name in taken:
+        name = f"_{name}"
+    return name
+
+
+def free_names(names: Sequence[str], taken: Collection[Hashable] = ()) -> list[str]:
+    """Names that differ from each other and from those `taken`. Only one that clashes changes."""
+    used, reserved, result = set(taken), {*taken, *names}, []
+    for name in names:
+        result.append(free := free_name(name, reserved) if name in used else name)
+        used.add(free)
+        reserved.add(free)
+    return result

@@ -1,0 +1,61 @@
+"""Warning of a column in new data whose labels are mostly unknown, once for all the models of a learner."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from torchpipes.data.column import Column
+from torchpipes.errors import listing
+
+_MIN_ROWS = 10  # fewer may well share a new level by chance
+
+# For each model that has read the data: what it has to say, by column.
+_reports: ContextVar[list[dict[str, str]] | None] = ContextVar("reports", default=None)
+
+
+@contextmanager
+def unknown_labels(*, warn: bool) -> Iterator[None]:
+    """Around predictions: warn of the columns that every model finds mostly unknown. The outermost use decides."""
+    if _reports.get() is not None:
+        yield
+        return
+    reports: list[dict[str, str]] = []
+    token = _reports.set(reports)
+    try:
+        yield
+    finally:
+        _reports.reset(token)
+    for name, message in reports[0].items() if warn and reports else ():
+        if all(name in report for report in reports):
+            warnings.warn(message, stacklevel=_callers_level())
+
+
+def report_unknown_labels(columns: Mapping[str, Column], trained: Mapping[str, Column]) -> None:
+    """Note what one model finds in new data, whose labels are spelt as in training already."""
+    if (reports := _reports.get()) is None:
+        return
+    reports.append({})
+    for name, column in columns.items():
+        if (known := trained[name].known_labels) is None or len(column) < _MIN_ROWS:
+            continue
+        counts = column.counts()
+        unknown = [code for code in np.flatnonzero(counts).tolist() if column.levels[code] not in known.codes]
+        n_unknown = counts[unknown].sum()
+        if n_unknown >= _MIN_ROWS and 2 * n_unknown > counts.sum():
+            reports[-1][name] = (
+                f"In {n_unknown:,} of {len(column):,} rows, the column {name!r} has a label that training did not "
+                f"have, so the model can make no use of it: {listing((column.levels[code] for code in unknown), 3)}. "
+                f"Training had {listing(known.codes, 3)}."
+            )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first caller outside this package."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torchpipes.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    return level
