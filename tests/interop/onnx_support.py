@@ -1,10 +1,14 @@
 """A table with every kind of column, and calling an ONNX model as its metadata say."""
 
+import ast
 import json
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
+
+from docs.generate import examples_in
 
 
 def table(n_rows=80, seed=0):
@@ -49,12 +53,8 @@ def metadata_of(session):
 
 
 def inputs_for(session, frame):
-    about, frame = metadata_of(session), frame.copy()
-    for name, zone in about["dates"].items():
-        frame[name] = (frame[name].dt.tz_convert(zone).dt.tz_localize(None) - pd.Timestamp(0)).dt.total_seconds()
-    codes = [
-        [-1 if pd.isna(value) else [*column["levels"], value].index(value) for value in frame[column["name"]]]
-        for column in about["codes"]
-    ]
-    inputs = {"numbers": frame[about["numbers"]].to_numpy(float), "codes": np.array(codes, np.int64).T}
-    return {port.name: inputs[port.name] for port in session.get_inputs()}
+    """By the calling code in the docs."""
+    code = ast.parse(examples_in(Path(__file__).parents[2] / "docs/export.md")[1])
+    code.body = [one for one in code.body if isinstance(one, ast.Import | ast.ImportFrom | ast.FunctionDef)]
+    exec(compile(code, "export.md", "exec"), scope := {"about": metadata_of(session)})
+    return scope["inputs_for"](frame)

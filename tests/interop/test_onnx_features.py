@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.preprocessing import PowerTransformer
 
@@ -65,6 +66,25 @@ def test_built_in_preprocessing(name):
     assert_same_inputs(trained(CASES[name]), new_rows())
 
 
+def test_the_calling_code_reads_other_spellings_as_python_does():
+    columns = {
+        "text": (["new york", "z\u00fcrich", "3+", "2"], [" New  York", "zu\u0308rich ", " ", 2.0]),
+        "declared": (pd.Categorical(["a", "A", "", "b"]), ["A", " a", "", "B "]),
+        "rate": (pd.Categorical([0.1, 0.7, 1 / 3, 2]), np.float32([0.7, 0.1, 1 / 3, 2.5])),
+        "band": (pd.cut([1, 2, 8, 9], [0, 5, 10]), pd.cut([9, 1, 20, 1], [0, 5, 10])),
+        "flag": ([True, False] * 2, ["TRUE ", "false", "", 1]),
+        "when": (pd.date_range("2024", periods=4, tz="Asia/Tokyo"), ["2024-01-02T03:00Z", "2024-01-03", None, None]),
+        "wait": (pd.to_timedelta([1, 2, 3, 4], "h"), pd.to_timedelta([1, 2, None, 4], "min")),
+        "no numbers": ([np.nan] * 4, [1, 2, 3, 4]),
+        "no labels": ([None] * 4, list("abcd")),
+    }
+    old, new = (pd.DataFrame({name: pair[at] for name, pair in columns.items()}) for at in (0, 1))
+    preprocessing = [po("nop"), po("missind", which="all")] >> po("featureunion")
+    assert_same_inputs(
+        trained(preprocessing, tp.as_task_regr(old.assign(missing_text=1), np.arange(4))), new.assign(missing_text=5)
+    )
+
+
 def test_every_preprocessing_op_has_a_case():
     ops = {key for key, kind in tp.mlr_pipeops._builtins.items() if "pipeops.preprocessing." in kind.__module__}
     covered = {op.default_id for case in CASES.values() for op in tp.as_graph(case).pipeops.values()}
@@ -76,9 +96,9 @@ def test_the_metadata_list_only_the_levels_that_the_model_tells_apart():
     assert about == {
         "numbers": ["skewed", "stamp", "count", "when", "constant"],
         "codes": [
-            {"name": 'kind "a"', "levels": ["x", "y", "z"]},
-            {"name": "flag", "levels": [False, True]},
-            {"name": "grade", "levels": [30, 10]},
+            {"name": 'kind "a"', "levels": ["x", "y", "z"], "declared": False},
+            {"name": "flag", "levels": [False, True], "declared": False},
+            {"name": "grade", "levels": [30, 10], "declared": True},
         ],
         "dates": {"when": "Asia/Tokyo"},
         "targets": ["y"],

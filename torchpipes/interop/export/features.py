@@ -117,16 +117,23 @@ class Features:
     def _stand_in(self, positions: str) -> Task:
         columns = dict(self.schema.columns)
         for at, name in enumerate(self.numbers):
-            columns[name] = replace(columns[name], steps=(_Origin(Expression("column", source="numbers", data=at)),))
+            origin = _Origin(Expression("column", source="numbers", data=at))
+            columns[name] = replace(
+                columns[name], steps=(origin, _as_missing) if columns[name].was_empty else (origin,)
+            )
         for at, (name, levels) in enumerate(self.levels.items()):
             kind, found, empty = columns[name].kind, Expression("column", source=positions, data=at), np.empty(0, int)
+            codes = np.array([0, 1, MISSING, MISSING] if kind == "logical" else [*range(len(levels) + 1), MISSING])
+            origin = _Origin(found, np.full_like(codes, MISSING) if columns[name].was_empty else codes)
             if kind == "logical":
-                origin = _Origin(found, np.array([0, 1, MISSING, MISSING]))
                 columns[name] = Column(kind, empty, (False, True), steps=(origin,))
             else:
-                origin = _Origin(found, np.array([*range(len(levels) + 1), MISSING]))
                 columns[name] = _Labelled(kind, empty, [*levels, _OtherLevel()], steps=(origin,))
         return self.schema.with_columns(columns)
+
+
+def _as_missing(values: Array) -> Array:
+    return values + np.nan
 
 
 def followed(steps: Sequence[Callable[[Any], Any]], start: Expression, what: str) -> Expression:

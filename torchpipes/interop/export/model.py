@@ -99,7 +99,10 @@ def _metadata(features: Features) -> dict[str, str]:
     task = features.schema
     facts = {
         "numbers": features.numbers,
-        "codes": [{"name": name, "levels": levels} for name, levels in features.levels.items()],
+        "codes": [
+            {"name": name, "levels": levels, "declared": task.columns[name].declared}
+            for name, levels in features.levels.items()
+        ],
         "dates": {name: column.timezone for name, column in task.columns.items() if column.kind == "date"},
         "targets": task.target_names,
         **({"classes": task.class_names} if isinstance(task, TaskClassif) else {}),
