@@ -74,6 +74,19 @@ def test_classes_are_found_in_any_form():
     assert (task.positive, new.truth().tolist()) == (CAFE, [CREPE])
 
 
+def test_so_are_groups_and_column_names():
+    task = tp.as_task_regr({CAFE: [1, 2, 3], "shop": [CAFE, CREPE, decomposed(CAFE)], "y": range(3)}, "y", group="shop")
+    assert task.groups.tolist() == [0, 1, 0]
+    for table in (dict, pd.DataFrame, pl.DataFrame):
+        assert features(task.schema().conform(table({decomposed(CAFE): [5]}))) == {CAFE: [5]}
+
+
+def test_an_array_may_have_the_identifier_that_was_left_out():
+    frame = pd.DataFrame({"id": range(30), "x": np.arange(30) % 7, "y": np.arange(30) % 7})
+    learner = tp.as_learner(Ridge()).train(tp.as_task_regr(frame, "y"))
+    assert_array_equal(learner.predict_newdata(frame.to_numpy()[:, :2]).values, learner.predict_newdata(frame).values)
+
+
 def test_scikit_learns_encoders_get_the_trained_spelling():
     encoded = tp.as_learner(Ridge(), preprocess=po("sklearn", OneHotEncoder()))
     for learner in (encoded, tp.as_learner(make_pipeline(OneHotEncoder(), Ridge()))):

@@ -48,7 +48,7 @@ class Table:
             frame = _from_plain({self._labels[at]: data[self._labels[at]] for at in positions})
         else:
             # One column at a time through numpy, since polars needs pyarrow to convert a whole frame.
-            columns = {names[at]: _converted(data.get_column(names[at])) for at in positions}
+            columns = {names[at]: _converted(data.get_column(self._labels[at])) for at in positions}
             frame = pd.DataFrame(columns, pd.RangeIndex(len(data)), copy=False)
         return self._named(frame, [names[at] for at in positions])
 

@@ -4,6 +4,7 @@ import contextlib
 import unicodedata
 from collections.abc import Hashable, Sequence
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def spelling(label: Hashable) -> Hashable:
     """What labels share that differ only in form, case or spacing, or in being read as text or a number."""
     if not isinstance(label, str):
         return canonical(label)
-    text = folded(unicodedata.normalize("NFKC", label))
+    text = " ".join(label.split()).lower() if label.isascii() else folded(unicodedata.normalize("NFKC", label))
     if text in ("true", "false"):
         return text == "true"
     if text.removeprefix("-").replace(".", "", 1).isdecimal():
@@ -37,11 +38,14 @@ def spelling(label: Hashable) -> Hashable:
     return text
 
 
-def unified(labels: Sequence[Hashable]) -> list[Hashable]:
-    """The labels, with the shortest form in the place of each that is among them in several forms."""
+def unified(labels: Sequence[Any]) -> Sequence[Any]:
+    """Distinct labels, with the shortest form in the place of each that is among them in several forms."""
+    with contextlib.suppress(TypeError):  # not all are text
+        if unicodedata.is_normalized("NFC", " ".join(labels)):
+            return labels
     forms = list(map(canonical, labels))
-    if len(set(forms)) == len(labels):
-        return list(labels)
+    if forms == labels or len(set(forms)) == len(labels):
+        return labels
     # Two close floats are one label only if one is the other's float32.
     present = set(labels)
     form_of = {

@@ -4,6 +4,8 @@ from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 
 import numpy as np
 
+from torchpipes.data.labels import canonical
+
 _MAX_PADDING = 4
 
 
@@ -28,6 +30,13 @@ def is_one_name(names: object, available: Container[str]) -> bool:
 def as_names(names: Iterable[Hashable], available: Container[str] = ()) -> list[str]:
     """One or several column names as a list of texts."""
     return [as_name(name, available) for name in ([names] if is_one_name(names, available) else names)]
+
+
+def as_trained(names: list[str], trained: Collection[str]) -> list[str]:
+    """The names, each in the Unicode form that it had in training."""
+    present = set(names)
+    absent = {canonical(name): name for name in trained if name not in present}
+    return [name if name in trained else absent.get(canonical(name), name) for name in names] if absent else names
 
 
 def free_name(name: str, taken: Container[Hashable]) -> str:

@@ -196,6 +196,8 @@ def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = Fals
 
 def _with_labels(column: Column, labels: Sequence[Hashable]) -> Column:
     """The column with a label for each of its levels. Those that get the same one merge."""
+    if labels is column.levels:
+        return column
     code_of = {label: code for code, label in enumerate(dict.fromkeys(labels))}
     if len(code_of) == len(labels):
         return replace(column, levels=labels)

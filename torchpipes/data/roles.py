@@ -8,6 +8,7 @@ import pandas as pd
 
 from torchpipes.data.column import Array
 from torchpipes.data.frames import UNNAMED, as_frame, from_arrow_dictionary, is_arrow_dictionary, require_columns
+from torchpipes.data.labels import unified
 from torchpipes.data.names import as_name, as_names, free_name, is_one_name
 from torchpipes.data.reading import read_numbers
 from torchpipes.errors import DataError, listing
@@ -144,4 +145,5 @@ def read_weights(name: str, frame: pd.DataFrame) -> Array:
 
 def read_groups(name: str, frame: pd.DataFrame) -> Array:
     """A code for each row's group."""
-    return pd.factorize(complete(frame[[name]], "group")[name])[0]
+    codes, labels = pd.factorize(complete(frame[[name]], "group")[name])
+    return codes if labels.dtype.kind != "O" else pd.Series(unified(labels.tolist())).factorize()[0][codes]

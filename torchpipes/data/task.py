@@ -15,7 +15,7 @@ from torchpipes.data import roles
 from torchpipes.data.column import Array, Column, Kind
 from torchpipes.data.frames import Table, require_columns
 from torchpipes.data.inputs import Input
-from torchpipes.data.names import as_names
+from torchpipes.data.names import as_names, as_trained
 from torchpipes.data.reading import all_missing, matchable, read_column, read_column_like, read_columns_like
 from torchpipes.data.rows import positions_of
 from torchpipes.data.unknown_labels import report_unknown_labels
@@ -285,6 +285,7 @@ class Task:
         table = Table(data)
         if isinstance(data, np.ndarray) and data.dtype.names is None:
             table.names = self._names_for_array(len(table.names))
+        table.names = as_trained(table.names, self._columns)
         available = dict.fromkeys(table.names)
         frame = table.frame({*self._columns, *self._target_names, self._weights_name})
         require_columns(self._columns, available, "feature")
@@ -350,7 +351,8 @@ class Task:
         return roles.complete(self._truth, "target")
 
     def _names_for_array(self, width: int) -> list[str]:
-        for names in (self._table_names, self.feature_names):
+        with_identifiers = [name for name in self._table_names if name in self._columns or name in self.left_out]
+        for names in (self._table_names, self.feature_names, with_identifiers):
             if len(names) == width:
                 return names
         raise DataError(f"The array has {width} columns, but the model has {self.n_features} features.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -245,7 +245,7 @@ def _like(frame: pd.DataFrame, values: Array) -> pd.DataFrame:
     return pd.DataFrame(values, frame.index, frame.columns)
 
 
-def _respelled(labels: pd.Series[Any], forms_of: Callable[[list[Any]], list[Any]]) -> pd.Series[Any]:
+def _respelled(labels: pd.Series[Any], forms_of: Callable[[list[Any]], Sequence[Any]]) -> pd.Series[Any]:
     """The labels in other forms. Numbers that are not declared are whole, and so have one form."""
     if isinstance(labels.dtype, pd.CategoricalDtype):
         found = labels.dtype.categories.tolist()
