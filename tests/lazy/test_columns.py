@@ -1,5 +1,6 @@
 import pickle
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +8,7 @@ import torch
 from PIL import Image
 
 import torchpipes as tp
-from tests.lazy.support import Counting, task_of, values_of
+from tests.lazy.support import Counting, learner_of, task_of, values_of
 
 VALUES = values_of(6, 2, 3)
 
@@ -67,6 +68,19 @@ def test_a_mapped_file_pickles_as_its_path(tmp_path):
         stored = pickle.dumps(tp.as_lazy_tensor(data))
         assert len(stored) < values.nbytes / 10
         np.testing.assert_array_equal(loaded(pickle.loads(stored)), expected)
+
+
+def test_an_array_that_joblib_has_mapped_counts_as_one_in_memory():
+    def as_a_worker_maps_it(array):
+        return array.filename, array.offset
+
+    values = values_of(400, 50)
+    with joblib.Parallel(2, max_nbytes=0) as parallel:
+        [(path, offset)] = parallel([joblib.delayed(as_a_worker_maps_it)(values)])
+        column = tp.as_lazy_tensor(np.memmap(path, values.dtype, "r", offset, values.shape))
+        prepared, _ = learner_of().prepare(task_of(column))
+        assert prepared.train.reader is None
+        assert len(pickle.dumps(column)) > values.nbytes
 
 
 def test_columns_of_one_dataset_read_each_item_once():

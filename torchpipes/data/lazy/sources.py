@@ -77,15 +77,18 @@ class ArraySource(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         array, file, declared = self._array, self._file, {"shape": self.shape}
         if file is None or file.filename is None or file.mode == "c":  # its changes are not in the file
-            return ArraySource, (array,), declared
+            return ArraySource, (array if file is None else np.array(array),), declared  # joblib would map it anew
         offset = file.offset + array.ctypes.data - file.ctypes.data
         return _mapped_again, (file.filename, array.shape, array.dtype, offset, array.strides), declared
 
 
 def _mapped_file(array: Any) -> np.memmap[Any, Any] | None:
+    """The user's file behind an array. joblib's temporary files only carry arrays from memory to its workers."""
     while isinstance(array.base, np.ndarray):
         array = array.base
-    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+    if not (isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)):
+        return None
+    return None if Path(array.filename or "").parent.name.startswith("joblib_memmapping_folder") else array
 
 
 def _mapped_again(path: str, shape: Any, dtype: Any, offset: int, strides: Any) -> ArraySource:
