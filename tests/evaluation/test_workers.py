@@ -11,6 +11,7 @@ from joblib.externals.loky import get_reusable_executor
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, small
 from torchpipes.evaluation import workers
+from torchpipes.evaluation.fits import Fit
 
 HERE = Path(__file__).parent
 
@@ -44,8 +45,10 @@ def test_workers_share_the_threads(monkeypatch):
 def test_only_the_piece_that_kills_its_worker_fails(monkeypatch):
     # Neither function refers to torchpipes, so the workers start without importing torch.
     monkeypatch.setattr(workers, "_in_worker", lambda work, piece, position, n_threads: (position, work(piece)))
+    results = {}
     try:
-        results = dict(workers.on_workers(lambda piece: piece or os._exit(1), [1, 0, 3], 2))
+        for position, result in workers.on_workers(lambda piece: piece or os._exit(1), [0, 1, 3], 2):
+            results[position] = Fit.failed(result).error if isinstance(result, Exception) else result
     finally:
         get_reusable_executor().shutdown()
-    assert (results[0], type(results[1]).__name__, results[2]) == (1, "TerminatedWorkerError", 3)
+    assert (type(results[0]).__name__, results[1], results[2]) == ("TerminatedWorkerError", 1, 3)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import joblib
 import torch
@@ -30,9 +30,17 @@ def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iter
     n_workers = max(min(worker_count(n_jobs), len(pieces)), 1)
     n_threads = max(torch.get_num_threads() // n_workers, 1)
 
-    def results(positions: Sequence[int]) -> Any:
+    def results(positions: Sequence[int]) -> Iterator[tuple[int, R]]:
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-        return parallel(joblib.delayed(_in_worker)(work, pieces[at], at, n_threads) for at in positions)
+        yield from parallel(joblib.delayed(_in_worker)(work, pieces[at], at, n_threads) for at in positions)
+
+    def alone(position: int) -> R | Exception:
+        # Not in the generator: `Fit.failed` clears the frames of an error's traceback, which would close it.
+        try:
+            [(_, result)] = results([position])
+        except Exception as error:
+            return error
+        return result
 
     pending = dict.fromkeys(range(len(pieces)))
     while pending:
@@ -43,11 +51,7 @@ def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iter
         # One dead process takes the whole pool down. Alone, each piece that was running shows if it was the cause.
         for position in list(pending)[:n_workers]:
             del pending[position]
-            try:
-                [(_, result)] = results([position])
-            except Exception as error:
-                result = error
-            yield position, result
+            yield position, alone(position)
 
 
 def _in_worker(work: Callable[[T], R], piece: T, position: int, n_threads: int) -> tuple[int, R]:
