@@ -164,7 +164,9 @@ def test_a_ufunc_equals_numpys_in_double_precision(name):
     writer = Writer()
     result = writer.side_by_side([expressions.follow([step], expressions.Expression("matrix", source="x"))])
     writer.node("Identity", result, name="y")
-    session = session_of(writer.model({"x": (float, [1])}, {"y": (float, [1])}, {}).SerializeToString())
+    model = writer.model({"x": (float, [1])}, {"y": (float, [1])}, {})
+    assert "Cos" not in [node.op_type for node in model.graph.node]  # older runtimes lack it for doubles
+    session = session_of(model.SerializeToString())
     np.testing.assert_allclose(session.run(None, {"x": values})[0], expressions.run([step], values), 1e-13, 1e-15)
 
 

@@ -26,7 +26,7 @@ _ARITHMETIC = {
     "negative": "Neg",
     "absolute": "Abs",
     "rint": "Round",
-    **{name: name.title() for name in ("ceil", "cos", "exp", "floor", "log", "sign", "sin", "sqrt", "tanh")},
+    **{name: name.title() for name in ("ceil", "exp", "floor", "log", "sign", "sin", "sqrt", "tanh")},
 }
 _TESTS = {
     "equal": "Equal",
@@ -57,6 +57,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "log2": lambda x: np.log(x) / np.log(2),
     "log10": lambda x: np.log(x) / np.log(10),
     "exp2": lambda x: 2**x,
+    "cos": lambda x: 1 - 2 * np.square(np.sin(x / 2)),  # older onnxruntimes have no Cos for doubles
     "sinh": lambda x: (np.exp(x) - np.exp(-x)) / 2,
     "arcsinh": lambda x: np.sign(x) * np.log(abs(x) + np.sqrt(x * x + 1)),
 }
