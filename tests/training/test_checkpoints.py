@@ -105,6 +105,12 @@ def test_a_fit_that_stopped_early_says_so_and_trains_no_further(tmp_path):
         assert_identical(saving(tmp_path, resume=True, **arguments), first)
 
 
+def test_more_patience_continues_a_fit_that_stopped_early(tmp_path):
+    saving(tmp_path, epochs=9, patience=1, min_delta=10)
+    more = {"epochs": 9, "patience": 3, "min_delta": 10}
+    assert_identical(saving(tmp_path, resume=True, **more), fit(**more))
+
+
 def test_a_callbacks_state_is_resumed(tmp_path):
     loaded = []
     callback = tp.torch_callback(
@@ -247,6 +253,69 @@ def test_a_loss_module_with_other_settings_is_refused(tmp_path):
     saving(tmp_path, target="regr", loss=torch.nn.HuberLoss(delta=1.0))
     with pytest.raises(tp.LoadError, match=r"delta was 1\.0, not 2\.0"):
         fit("regr", loss=torch.nn.HuberLoss(delta=2.0), resume=tmp_path)
+
+
+def around(middle, folder, **arguments):
+    layers = nn("linear", out_features=4) >> middle >> nn("head")
+    graph = po("torch_ingress_num") >> layers >> po("torch_model_regr")
+    values = {"epochs": 1, "seed": 1, "resume": True, "callbacks": t_clbk("checkpoint", path=folder)}
+    return tp.as_learner(graph, **values | arguments).train(task_of("regr"))
+
+
+def powers(exponent):
+    return lambda x: x**exponent
+
+
+class Noisy(torch.nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.gain, self.inner = gain, torch.nn.Linear(4, 4).requires_grad_(False)
+        self.register_buffer("offset", torch.randn(4))
+
+    def forward(self, x):
+        return self.gain * self.inner(x) + self.offset
+
+
+def stacked(*sides):
+    return [nn(side) for side in sides] >> nn("merge_cat")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (nn("reglu", id="gate"), nn("geglu", id="gate"), "op gate was"),
+        (stacked("relu", "tanh"), stacked("tanh", "relu"), r"was relu\(linear\), not tanh\(linear\)"),
+        (nn("fn", powers(2)), nn("fn", powers(3)), r"op fn\.fn\.exponent was 2, not 3"),
+        (nn("module", Noisy, gain=1), nn("module", Noisy, gain=2), r"op module\.gain was 1, not 2"),
+        (nn("module", Noisy(1)), nn("module", Noisy(2)), r"gain was 1, not 2"),
+    ],
+)
+def test_another_network_with_the_same_weights_is_refused(tmp_path, first, second, message):
+    around(first, tmp_path)
+    with pytest.raises(tp.LoadError, match=message):
+        around(second, tmp_path)
+
+
+def test_a_given_module_may_be_drawn_anew(tmp_path):
+    assert_identical(around(nn("module", Noisy(1)), tmp_path), around(nn("module", Noisy(1)), tmp_path))
+
+
+def test_a_loss_may_change_its_own_state_but_not_its_settings(tmp_path):
+    state = {"calls": 0, "began": 0, "exponent": 2}
+
+    def loss(output, target):
+        state["calls"] += 1
+        return (output - target).abs().pow(state["exponent"]).mean()
+
+    def train(epochs):
+        counting = tp.torch_callback("counting", on_begin=lambda ctx: state.update(began=state["began"] + 1))
+        return saving(tmp_path, counting, target="regr", loss=loss, scale_target=False, resume=True, epochs=epochs)
+
+    train(1)
+    assert len(train(2).history) == 2
+    state["exponent"] = 1
+    with pytest.raises(tp.LoadError, match=r"loss.*\['exponent'\] was 2, not 1"):
+        train(3)
 
 
 def test_a_schedule_for_the_whole_fit_cannot_be_stretched(tmp_path):

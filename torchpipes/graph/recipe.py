@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.layer import Layer, Source, upstream
 from torchpipes.graph.network import Network
 from torchpipes.graph.verify import checked_forward
+from torchpipes.params import Configurable
 
 _GLOBALS = ("getattr", "torch")  # that the generated forward uses, so no argument may hide them
 
@@ -36,6 +37,12 @@ class Recipe:
     @property
     def input_ids(self) -> list[str]:
         return [layer.id for layer in self.inputs]
+
+    @property
+    def wiring(self) -> dict[str, Configurable | None]:
+        """Each layer's op under a line such as "merge_sum(linear, tanh)", and then a line for the outputs."""
+        ops = {_as_call(layer.id, layer.sources): layer.op for layer in self.layers}
+        return {**ops, _as_call("output", self.outputs.values()): None}
 
     @collector_paused()
     def build(self) -> torch.fx.GraphModule:
@@ -73,6 +80,10 @@ class Recipe:
             wanted = layer.label.replace(".", "_") or "input"
             names.append(numbering.free_name(wanted, [*names, *_GLOBALS]))
         return names
+
+
+def _as_call(id: str, sources: Iterable[Source]) -> str:
+    return f"{id}({', '.join(source.name.strip('.').removesuffix('.output') for source in sources)})"
 
 
 def _record_call(tracer: torch.fx.proxy.TracerBase, id: str, /, *args: Any, **kwargs: Any) -> torch.fx.Proxy:

@@ -152,7 +152,8 @@ class PipeOpTorchModel(PipeOp):
         recipe = Recipe({descriptor.source.name: descriptor.source})
         optimizer = descriptor.optimizer or as_torch_optimizer("adam")
         examples = Examples.of(task, recipe.input_ids, settings.tensor_dataset)
-        return [Job(recipe, examples, loss, optimizer, descriptor.callbacks, settings, settle_seed(settings.seed))]
+        seed = settle_seed(settings.seed)
+        return [Job(recipe, examples, loss, optimizer, descriptor.callbacks, settings, seed, recipe.wiring)]
 
     def _predict(self, inputs: list[Task]) -> list[Prediction]:
         if not self.is_trained:

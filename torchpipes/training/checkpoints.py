@@ -14,7 +14,9 @@ import torch
 
 from torchpipes.archive import read_archive, write_archive
 from torchpipes.errors import LoadError, TrainingError, listing
-from torchpipes.training.identity import Identity, difference, identity_of
+from torchpipes.training.description import Description, contradiction
+from torchpipes.training.identity import Identity, description_of, difference, identity_of
+from torchpipes.training.processes import of_first_process
 from torchpipes.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ def read_latest(place: Path, may_be_new: bool) -> dict[str, Any] | None:
     except LoadError as error:
         if len(found) == 1:
             raise
-        raise LoadError(f"{error} To resume from {found[-2].name}, move that file away.") from error
+        raise LoadError(f"{error} To resume from {found[-2].name}, move {found[-1].name} away.") from error
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -58,12 +60,14 @@ def _read(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
-def write_checkpoint(ctx: Context, folder: Path, identity: Identity) -> None:
+def write_checkpoint(ctx: Context, folder: Path, identity: Identity, description: Description) -> None:
     """Store the state at the end of an epoch."""
     content = {
         "identity": identity,
+        "description": description,
         "seed": ctx.job.seed,
         "counters": {name: getattr(ctx, name) for name in _COUNTERS},
+        "out_of_patience": ctx.is_out_of_patience,
         "records": ctx.records,
         "best": asdict(ctx.best),
         "network": ctx.network.state_dict(),
@@ -83,7 +87,11 @@ def write_checkpoint(ctx: Context, folder: Path, identity: Identity) -> None:
 
 def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
     """Check that a checkpoint is of this fit, and take over its counters and history."""
-    if found := difference(checkpoint["identity"], identity_of(ctx)):
+    found = difference(checkpoint["identity"], identity_of(ctx))
+    found = found or contradiction(checkpoint.get("description", {}), description_of(ctx.job))
+    if ctx.is_distributed:  # the first process wrote it, and the others' functions may read their own rank
+        found = of_first_process(found)
+    if found:
         raise LoadError(f"The checkpoint is of another fit: {found}.")
     if checkpoint["counters"]["epoch"] > ctx.total_epochs:
         raise LoadError(
@@ -94,6 +102,8 @@ def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
         setattr(ctx, name, checkpoint["counters"][name])
     ctx.records = list(checkpoint["records"])
     vars(ctx.best).update(checkpoint["best"])
+    if checkpoint.get("out_of_patience"):  # which may be greater now
+        ctx.terminate = ctx.is_out_of_patience
     if ctx.terminate and ctx.epoch < ctx.total_epochs:
         warnings.warn(f"The fit had stopped early, after epoch {ctx.epoch}, so it trains no further.", stacklevel=2)
 

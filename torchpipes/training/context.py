@@ -123,6 +123,11 @@ class Context:
         return pd.DataFrame(self.records, columns=None if self.records else ["epoch", "train.loss"])
 
     @property
+    def is_out_of_patience(self) -> bool:
+        """Whether the validation score has not improved for `patience` evaluations."""
+        return bool(0 < self.settings.patience <= self.best.evaluations_since)
+
+    @property
     def leading_score(self) -> float:
         """The validation score that picks the best epoch: the first measure's, or else the loss."""
         assert self.last_scores_valid is not None

@@ -13,7 +13,8 @@ from torchpipes.data.column import Array
 from torchpipes.data.lazy.input import LazyInput
 from torchpipes.data.splits import at_most
 from torchpipes.params import Configurable
-from torchpipes.training.job import Examples
+from torchpipes.training.description import Description, Node, by_shape, describe
+from torchpipes.training.job import Examples, Job
 from torchpipes.training.streams import Reader
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 def identity_of(ctx: Context) -> Identity:
     """The settings, the layers and the data of a fit. A cause comes before what it also changes."""
     job = ctx.job
-    steering = {f"cb.{one.id}": one for one in job.callbacks if one.steers}
-    parts = {"loss": job.loss, "opt": job.optimizer, **steering}
+    parts = _steering_parts(job)
     values = {
         "seed": job.seed,
         "number of training rows": len(job.train),
@@ -42,7 +42,7 @@ def identity_of(ctx: Context) -> Identity:
         "batch_size": ctx.batches.batch_size,
         "scale_target": ctx.decoder.scale is not None,
         **{name: ctx.settings[name] for name in _SETTINGS},
-        "list of schedules": list(steering.values()),
+        "list of schedules": [one for one in job.callbacks if one.steers],
         **parts,
         **{f"{name}.{key}": value for name, part in parts.items() for key, value in part.param_vals.items()},
         **dict(_layers(ctx.network)),
@@ -62,6 +62,21 @@ def identity_of(ctx: Context) -> Identity:
     }
 
 
+def description_of(job: Job) -> Description:
+    """The wiring of the network, and the values and code of its ops and of all else that steers the fit."""
+    ops = {op.id: op for op in job.wiring.values() if op is not None}
+    given = [one for op in ops.values() for one in (*op.config.values(), *op.param_vals.values())]
+    states = [one.state_dict(keep_vars=True) for one in given if isinstance(one, torch.nn.Module)]
+    restored = {id(one) for state in states for one in state.values() if isinstance(one, torch.Tensor)}
+    parts = {
+        **{f"layer number {number}": Node(line) for number, line in enumerate(job.wiring, start=1)},
+        **{f"op {id}": op for id, op in ops.items()},
+        **_steering_parts(job),
+        **{name: job.settings[name] for name in _SETTINGS},
+    }
+    return describe(parts, lambda value: by_shape(value) if id(value) in restored else None)
+
+
 def difference(stored: Identity, present: Identity) -> str | None:
     """The first difference, if any. A later release may record more, which an older checkpoint cannot contradict."""
     for name, was in stored.items():
@@ -72,6 +87,10 @@ def difference(stored: Identity, present: Identity) -> str | None:
         elif was != now:
             return f"its {name} was {was}, not {now}"
     return None
+
+
+def _steering_parts(job: Job) -> dict[str, Configurable]:
+    return {"loss": job.loss, "opt": job.optimizer, **{f"cb.{one.id}": one for one in job.callbacks if one.steers}}
 
 
 def _layers(network: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torchpipes.data.task import Task
-from torchpipes.params import ParamVals
+from torchpipes.params import Configurable, ParamVals
 from torchpipes.training.streams import MAX_KEPT_BYTES, Reader, Stream, has_lazy_input
 
 if TYPE_CHECKING:
@@ -101,6 +101,7 @@ class Job:
     callbacks: tuple[TorchCallback, ...]
     settings: ParamVals
     seed: int
+    wiring: Mapping[str, Configurable | None]  # each layer's op, under a line such as "merge_sum(linear, tanh)"
     valid: Examples | None = None
     valid_parts: tuple[int, ...] = ()  # sizes, if a `HeldOutPrediction` is wanted
     checkpoint: dict[str, Any] | None = None  # to resume from

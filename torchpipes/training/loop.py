@@ -235,7 +235,7 @@ def _scores(measures: Sequence[Measure], prediction: Prediction | None) -> dict[
 
 def _follow_best(ctx: Context) -> None:
     ctx.best.observe(ctx.epoch, ctx.leading_score * (1 if ctx.minimizes else -1), ctx.network)
-    if 0 < ctx.settings.patience <= ctx.best.evaluations_since:
+    if ctx.is_out_of_patience:
         ctx.terminate = True
 
 

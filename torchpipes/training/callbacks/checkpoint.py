@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, PositiveInt
 
@@ -13,7 +13,11 @@ from torchpipes.errors import ParamError, TrainingError
 from torchpipes.registry.lookups import mlr3torch_callbacks
 from torchpipes.training.callback import TorchCallback
 from torchpipes.training.checkpoints import checkpoints_in, read_latest, write_checkpoint
-from torchpipes.training.identity import identity_of
+from torchpipes.training.description import Description, without_state
+from torchpipes.training.identity import description_of, identity_of
+
+if TYPE_CHECKING:
+    from torchpipes.training.context import Context
 
 
 @mlr3torch_callbacks.builtin
@@ -23,11 +27,18 @@ class Checkpoint(TorchCallback):
     default_id = "checkpoint"
     is_passive = is_writer = True
     weight = math.inf  # the other callbacks have to finish the epoch first
+    _description: Description
 
     class Params(params.Params):
         path: Path | Callable[[], str | Path] = Field(description="A folder, or a function that is called once a fit.")
         freq: PositiveInt = Field(1, description="Epochs between checkpoints.")
         keep: PositiveInt | None = Field(None, description="Delete all but this many of the newest.")
+
+    def for_fit(self, ctx: "Context") -> Self:
+        twin = super().for_fit(ctx)
+        # Before any callback runs, which is when a resumed fit compares it.
+        twin._description = (ctx.job.checkpoint or {}).get("description") or description_of(ctx.job)
+        return twin
 
     def on_begin(self) -> None:
         path = self.param_vals.path
@@ -39,8 +50,8 @@ class Checkpoint(TorchCallback):
         existing = checkpoints_in(self._folder)
         if existing and not self._continues(existing[-1]):
             raise TrainingError(
-                f"{self._folder} has checkpoints already, which are never overwritten. Pass resume=True to continue "
-                "from them, or choose another path."
+                f"{self._folder} has checkpoints already, which are never overwritten. To continue the fit that "
+                f"wrote them, pass resume={str(self._folder)!r}. Any other fit needs a folder of its own."
             )
         remove_unfinished(self._folder)  # only now, as the folder might have been a running fit's
         self._identity = identity_of(self.ctx)
@@ -48,7 +59,8 @@ class Checkpoint(TorchCallback):
     def on_epoch_end(self) -> None:
         ctx = self.ctx
         if ctx.epoch % self.param_vals.freq == 0 or ctx.epoch == ctx.total_epochs or ctx.terminate:
-            write_checkpoint(ctx, self._folder, self._identity)
+            self._description = without_state(self._description, description_of(ctx.job))
+            write_checkpoint(ctx, self._folder, self._identity, self._description)
             for old in checkpoints_in(self._folder)[: -(self.param_vals.keep or 0)]:
                 old.unlink()
 
