@@ -45,6 +45,10 @@ def constant(token=None):
         (lambda: tp.tune(ZEROS, constant(), CV, n_evals=1, method="bayes"), "'random', 'grid' or 'tpe'"),
         (lambda: tp.tune(ZEROS, constant(), "holdout", n_evals=1, prune=True), "between splits"),
         (lambda: tp.tune(ZEROS, constant(), CV, lambda truth, response: 0, n_evals=1), "needs a direction"),
+        (
+            lambda: tp.tune(ZEROS, constant(), CV, tp.as_measure(lambda truth, response: 0, id="error"), n_evals=1),
+            "column 'error'",
+        ),
         (lambda: tp.tune(IRIS, small(epochs=to_tune(upper=3, internal=True)), CV, n_evals=1), "validate or patience"),
     ],
 )

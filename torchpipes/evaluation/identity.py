@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,8 +15,10 @@ import torch
 from torchpipes.data.column import Array, Column
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
+from torchpipes.errors import listing
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
+from torchpipes.training.description import Description, Node, contradiction, describe
 from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
 from torchpipes.training.randomness import seeded
 
@@ -24,6 +27,37 @@ def digests(**parts: Any) -> dict[str, str]:
     """A checksum of each part that is the same in every process."""
     texts = {name: re.sub(r"0x[0-9a-fA-F]+", "", " ".join(_words(part))) for name, part in parts.items()}
     return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
+
+
+@dataclass(frozen=True)
+class SearchIdentity:
+    """What a search is made from. A storage has digests of the `data`, and a description of the `code`."""
+
+    data: dict[str, Any]
+    code: dict[str, Any]
+
+    def description(self) -> Description:
+        return {path: fact for name in self.code for path, fact in self._description_of(name).items()}
+
+    def difference(self, stored_digests: dict[str, str], stored_description: Description) -> str | None:
+        """How a storage's search differs from this one, if it does."""
+        parts = {name: part for name, part in (self.data | self.code).items() if name in stored_digests}
+        if changed := [name for name, digest in digests(**parts).items() if digest != stored_digests[name]]:
+            return f"it differs in {listing(changed)}"
+        for name in self.code:
+            if found := contradiction(stored_description, self._description_of(name)):
+                return f"it differs in {name!r}, as {found}"
+        return None
+
+    def _description_of(self, name: str) -> Description:
+        return describe({name: self.code[name]}, _graph_or_task)
+
+
+def _graph_or_task(value: Any) -> Node | None:
+    if isinstance(value, Graph):
+        ops = {f".{id}": op for id, op in value.pipeops.items()}
+        return Node("a graph", {" (wiring)": sorted(map(repr, value.edges)), " (ops)": sorted(ops), **ops})
+    return Node("a task", {" (data)": digests(task=value)["task"]}) if isinstance(value, Task) else None
 
 
 def _hashed(value: Array | torch.Tensor) -> str:
@@ -57,6 +91,15 @@ def _parts(value: Any) -> list[Any] | None:
         hashed = pd.util.hash_pandas_object(value.truth(), index=False).to_numpy()
         features = {name: (column.kind, column.levels, *_values(column)) for name, column in value.columns.items()}
         return [repr(value), hashed, value.weights, value.groups, features]
+    if isinstance(value, Mapping):
+        return sorted(value.items(), key=lambda item: str(item[0]))
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    return list(value) if isinstance(value, list | tuple) else _parts_in_first_format(value)
+
+
+def _parts_in_first_format(value: Any) -> list[Any] | None:
+    """The first storages have digests of the learner and the measures, and no description. This must not change."""
     if isinstance(value, Graph):
         return [value.edges, value.pipeops]
     if isinstance(value, Configurable):
@@ -71,10 +114,4 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.__code__, value.__defaults__]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, value.co_consts]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, Mapping):
-        return sorted(value.items(), key=lambda item: str(item[0]))
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)
-    return list(value) if isinstance(value, list | tuple) else None
+    return [value.func, value.args, value.keywords] if isinstance(value, partial) else None

@@ -20,6 +20,8 @@ from torchpipes.learners.learner import Learner
 if TYPE_CHECKING:
     from torchpipes.figures import Figure
 
+_OWN_COLUMNS = ("task", "learner", "iteration", "status", "n_splits", "n_failed", "seconds", "step", "error")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ResampleResult:
@@ -88,7 +90,7 @@ class ResampleResult:
         return "\n".join(lines)
 
     def _measures(self, measures: Any) -> list[Measure]:
-        return measures_or_default(measures, self._default_measure)
+        return measures_as_columns(measures, self._default_measure)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,6 +141,14 @@ def measures_or_default(measures: Any, default: Any) -> list[Measure]:
     if not (measures or default):
         raise ParamError("This kind of task has no default measure. Pass one, or a function.")
     return as_measures(measures or default)
+
+
+def measures_as_columns(measures: Any, default: Any) -> list[Measure]:
+    """`measures_or_default` for a table of results, whose own columns must not replace a score."""
+    chosen = measures_or_default(measures, default)
+    if taken := [one.id for one in chosen if one.id in _OWN_COLUMNS]:
+        raise ParamError(f"The results have a column {taken[0]!r} already. Pass as_measure(metric, id=...).")
+    return chosen
 
 
 def report_failures(fits: Sequence[Fit]) -> None:

@@ -41,7 +41,7 @@ class Search:
         count = batch_size if timeout is None else 1  # a batch is not cut short, so its time is found out first
         total = None if budget == math.inf else int(budget)
         with self.runner.bar("tuning", total, "candidate", len(self.study.finished())) as self._bar:
-            while batch := self.study.ask(count, budget):
+            while batch := self.study.ask(count, n_evals or math.inf):
                 start = time.monotonic()
                 self._evaluate(batch)
                 now = time.monotonic()

@@ -1,25 +1,23 @@
-"""All that touches Optuna: drawing candidates, and keeping their results where other processes find them."""
+"""Drawing candidates with Optuna, and keeping their results where other processes find them."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+from bisect import bisect
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchpipes.errors import ParamError, listing, needs_extra
+from torchpipes.errors import needs_extra
 from torchpipes.evaluation.fits import derived_seed
 from torchpipes.evaluation.space import Codes, SearchSpace
+from torchpipes.evaluation.storage import Store
 
 with needs_extra("tune"):
     import optuna
 
 _STATES = optuna.trial.TrialState
-_NAME = "torchpipes"
 _RANDOM_BEFORE_TPE = 8
-_OPENING_ATTEMPTS = 10
 
 
 @dataclass
@@ -48,10 +46,15 @@ class _Fixed(optuna.samplers.RandomSampler):
 
 
 class Study:
-    """The candidates of one search, numbered from 0."""
+    """The candidates of one search, numbered from 0.
 
-    def __init__(self, study: optuna.Study, space: SearchSpace, method: str, resolution: int, seed: int) -> None:
-        self._study, self._space, self._method, self._seed = study, space, method, seed
+    Other tools may write to a storage. A trial that they enqueue is a candidate, and one that they end is a failed
+    one. A trial that they add with a result of their own is none, since its score is not of our splits.
+    """
+
+    def __init__(self, store: Store, space: SearchSpace, method: str, resolution: int, seed: int) -> None:
+        self._store, self._study = store, store.study
+        self._space, self._method, self._seed = space, method, seed
         self._trials: dict[int, optuna.Trial] = {}
         self.grid = space.grid(resolution) if method == "grid" or not space.tokens else []
         np.random.default_rng(seed).shuffle(self.grid)  # so that a part of it is spread out
@@ -59,42 +62,69 @@ class Study:
     def finished(self) -> list[Record]:
         """The results of all processes."""
         trials = self._study.get_trials(deepcopy=False)
-        return [Record(**trial.user_attrs["record"]) for trial in trials if trial.state.is_finished()]
+        return [self._record_of(trial) for trial in trials if trial.state.is_finished() and not _was_added(trial)]
 
-    def ask(self, count: int, budget: float) -> list[Record]:
-        """Up to `count` new candidates among the first `budget`, or else the unfinished ones.
+    def ask(self, count: int, n_evals: float) -> list[Record]:
+        """Up to `count` new candidates among the first `n_evals`, or else the unfinished ones.
 
         Those are of a process that was killed or is slower. Either way, the first result that comes in counts.
         """
+        known = self._study.get_trials(deepcopy=False)
+        added = [one.number for one in known if _was_added(one)]
+        enqueued = [one.number for one in known if "fixed_params" in one.system_attrs]
+        off_grid = sorted({*added, *enqueued})
+
+        def grid_position(number: int) -> int | None:
+            return number - bisect(off_grid, number) if self.grid and number not in enqueued else None
+
+        def is_wanted(number: int) -> bool:
+            return number - bisect(added, number) < n_evals and (grid_position(number) or 0) < max(len(self.grid), 1)
+
         trials: list[optuna.Trial] = []
-        n_known = len(self._study.get_trials(deepcopy=False))
-        while len(trials) < count and n_known < budget:
+        waiting, n_known = [one.number for one in known if one.state == _STATES.WAITING], len(known)
+        while len(trials) < count and is_wanted(waiting.pop(0) if waiting else n_known):
             trial = self._study.ask()
-            n_known = trial.number + 1
-            trials += [trial] if trial.number < budget else []
+            n_known = max(n_known, trial.number + 1)
+            trials += [trial] if is_wanted(trial.number) else []
         if not trials:
             running = self._study.get_trials(deepcopy=False, states=[_STATES.RUNNING])
-            for frozen in [one for one in running if one.number < budget][-count:]:
+            for frozen in [one for one in running if is_wanted(one.number)][-count:]:
                 trials.append(optuna.Trial(self._study, frozen._trial_id))
         records = []
         for trial in trials:
-            with suppress(optuna.exceptions.UpdateFinishedTrialError):
-                records.append(self._drawn(trial))
-        return records
+            self._trials[trial.number] = trial
+            try:
+                records.append(Record(trial.number, self._drawn(trial, grid_position(trial.number))))
+            except optuna.exceptions.UpdateFinishedTrialError:
+                continue
+            except ValueError as error:
+                if trial.number not in enqueued:
+                    raise
+                self.tell(
+                    Record(trial.number, {}, "rejected", error=f"An enqueued value is invalid: {error}"), math.nan
+                )
+        return records if records or not trials else self.ask(count, n_evals)
 
     def tell(self, record: Record, score: float) -> None:
         """Store a finished candidate."""
         trial = self._trials.pop(record.number)
         state = {"complete": _STATES.COMPLETE, "pruned": _STATES.PRUNED}.get(record.status, _STATES.FAIL)
+        self._store.forget_state()
         with suppress(optuna.exceptions.UpdateFinishedTrialError):
             trial.set_user_attr("record", asdict(record))
             self._study.tell(trial, score if state == _STATES.COMPLETE else None, state, skip_if_finished=True)
 
-    def _drawn(self, trial: optuna.Trial) -> Record:
+    def _record_of(self, trial: optuna.trial.FrozenTrial) -> Record:
+        if "record" in trial.user_attrs:
+            return Record(**trial.user_attrs["record"] | {"number": trial.number})
+        codes = {name: code for name, code in trial.params.items() if name in self._space.tokens}
+        return Record(trial.number, codes, "failed", error=f"Another tool ended this trial as {trial.state.name}.")
+
+    def _drawn(self, trial: optuna.Trial, grid_position: int | None) -> Codes:
         # A sampler for each number: a search that continues, or has company, does not repeat its draws.
         seed, samplers = derived_seed(self._seed, trial.number, 1), optuna.samplers
-        if self.grid:
-            self._study.sampler = _Fixed(self.grid[trial.number])
+        if grid_position is not None:
+            self._study.sampler = _Fixed(self.grid[grid_position])
         elif self._method == "tpe":
             self._study.sampler = samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_BEFORE_TPE)
         else:
@@ -107,42 +137,10 @@ class Study:
             suggest = trial.suggest_int if token.is_integer else trial.suggest_float
             return suggest(name, token.lower, token.upper, log=token.logscale)
 
-        self._trials[trial.number] = trial
-        return Record(trial.number, self._space.draw(choose))
+        return self._space.draw(choose)
 
 
-@contextmanager
-def opened(storage: str | Path | None, minimize: bool, identity: dict[str, str]) -> Iterator[optuna.Study]:
-    """A new study, or the stored one if it is of the same search."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    database = None
-    try:
-        database = None if storage is None else _database(storage)
-        direction = optuna.study.StudyDirection["MINIMIZE" if minimize else "MAXIMIZE"]
-        study = optuna.create_study(storage=database, study_name=_NAME, direction=direction, load_if_exists=True)
-        if (stored := study.user_attrs.get("identity")) is None:
-            study.set_user_attr("identity", identity)
-        elif changed := [name for name in identity if stored.get(name) != identity[name]]:
-            raise ParamError(f"The storage holds another search: it differs in {listing(changed)}. Use a new path.")
-        yield study
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-        if database is not None:
-            database.remove_session()
-            database.engine.dispose()
-
-
-def _database(storage: str | Path) -> optuna.storages.RDBStorage:
-    if "://" in str(storage):
-        return optuna.storages.RDBStorage(str(storage))
-    path = Path(storage).expanduser().resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    failure = None
-    for _ in range(_OPENING_ATTEMPTS):  # processes that start together collide in making the tables
-        try:
-            return optuna.storages.RDBStorage(f"sqlite:///{path}", engine_kwargs={"connect_args": {"timeout": 120}})
-        except Exception as error:
-            failure = error
-            time.sleep(0.1)
-    raise ParamError(f"storage={str(storage)!r} cannot be opened as a search's SQLite file: {failure}") from failure
+def _was_added(trial: optuna.trial.FrozenTrial) -> bool:
+    """Optuna's `create_trial` makes a finished trial that took no time."""
+    is_instant = trial.state.is_finished() and trial.datetime_start == trial.datetime_complete
+    return is_instant and "record" not in trial.user_attrs

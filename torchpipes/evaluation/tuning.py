@@ -18,9 +18,9 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Resampling
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, TrainingError
-from torchpipes.evaluation.identity import digests
+from torchpipes.evaluation.identity import SearchIdentity
 from torchpipes.evaluation.resampling import checked_seed, splits_of, to_learner
-from torchpipes.evaluation.results import measures_or_default
+from torchpipes.evaluation.results import measures_as_columns
 from torchpipes.evaluation.runner import Runner
 from torchpipes.evaluation.space import SearchSpace
 from torchpipes.learners.learner import Learner
@@ -116,7 +116,8 @@ def tune(
     """
     given = {name: value for name, value in locals().items() if name in SearchOptions.model_fields}
     from torchpipes.evaluation.search import Search
-    from torchpipes.evaluation.study import Study, opened
+    from torchpipes.evaluation.storage import opened
+    from torchpipes.evaluation.study import Study
 
     options = check_values(SearchOptions, given, "tune")
     if isinstance(options, ParamError):
@@ -126,10 +127,12 @@ def tune(
     chosen = _checked_measures(measures, task)
     if prune and len(splits) < 2:
         raise ParamError('Pruning happens between splits, so it needs several, as from rsmp("cv", folds=3).')
-    search_is = {"task": task, "learner": space.learner, "splits": list(map(tuple, splits)), "measures": chosen}
-    identity = {} if storage is None else digests(**search_is, method=(method, resolution), seed=seed)
-    with opened(storage, bool(chosen[0].minimize), identity) as stored:
-        study = Study(stored, space, method, resolution, seed)
+    identity = SearchIdentity(
+        data={"task": task, "splits": list(map(tuple, splits)), "method": (method, resolution), "seed": seed},
+        code={"learner": space.learner, "measures": chosen},
+    )
+    with opened(storage, bool(chosen[0].minimize), identity) as store:
+        study = Study(store, space, method, resolution, seed)
         search = Search(study, space, task, splits, chosen, seed, Runner(n_jobs, stack, progress), prune)
         search.run(options.n_evals, options.timeout, options.batch_size or _BATCH_SIZES[method])
         records = study.finished()
@@ -198,7 +201,7 @@ def auto_tuner(learner: Any, resampling: Resampling | str, measures: Any = None,
 
 
 def _checked_measures(measures: Any, task: Task) -> list[Measure]:
-    chosen = measures_or_default(measures, type(task).default_measure)
+    chosen = measures_as_columns(measures, type(task).default_measure)
     for measure in chosen:
         measure.check_task(task)
     if chosen[0].minimize is None:
