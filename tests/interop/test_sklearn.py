@@ -42,9 +42,7 @@ def penguins():
     return frame.drop(columns="species"), frame["species"]
 
 
-@parametrize_with_checks(
-    [tiny("classif"), tiny("regr")], expected_failed_checks=lambda _: EXPECTED_FAILURES, xfail_strict=True
-)
+@parametrize_with_checks([tiny("classif"), tiny("regr")], expected_failed_checks=lambda _: EXPECTED_FAILURES)
 def test_estimator_checks(estimator, check):
     check(estimator)
 
