@@ -1,9 +1,16 @@
-"""The exceptions, and the wording that their messages share."""
+"""The exceptions, the wording that their messages share, and silencing others' warnings."""
 
 import difflib
+import re
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import islice
+from typing import Any
+
+_is_preset = ContextVar("is_preset", default=False)
 
 
 class Error(Exception):
@@ -58,6 +65,42 @@ def needs_extra(extra: str, purpose: str = "This") -> Iterator[None]:
     except ImportError as error:
         message = f'{purpose} needs the extra "{extra}" ({error}). Run: pip install "torchpipes[{extra}]"'
         raise ImportError(message, name=error.name) from error
+
+
+@contextmanager
+def in_a_preset(is_preset: bool = True) -> Iterator[None]:
+    """A block that runs a graph which the user did not write, and so cannot add ops to."""
+    token = _is_preset.set(is_preset)
+    try:
+        yield
+    finally:
+        _is_preset.reset(token)
+
+
+def advice(*, graph: str, preset: str) -> str:
+    """The fix that is open to the user."""
+    return preset if _is_preset.get() else graph
+
+
+class _ThreadPattern(threading.local):
+    """A pattern that matches nothing, except in the thread that sets its `match`."""
+
+    match = re.compile("(?!)").match
+
+
+@contextmanager
+def ignoring_warnings(message: str = "") -> Iterator[None]:
+    """Ignore this thread's warnings that start with a pattern. `catch_warnings` would swap all threads' filters."""
+    pattern = _ThreadPattern()
+    pattern.match = re.compile(message).match
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", pattern, Warning, None, 0))
+    try:
+        yield
+    finally:
+        del pattern.match  # another thread may have copied the filters
+        with suppress(ValueError):
+            filters.remove(entry)
 
 
 def listing(items: Iterable[object], limit: int = 10) -> str:

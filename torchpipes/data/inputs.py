@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchpipes.data.column import Array, Column
-from torchpipes.errors import DataError, listing
+from torchpipes.errors import DataError, advice, listing
 
 _CHUNK = 8192  # rows that pass through the columns' steps at a time, while they are in the cache
 
@@ -38,13 +38,11 @@ class Input:
     def _not_finite(self, block: Array) -> DataError:
         with np.errstate(all="ignore"):
             missing = [name for name, column in self.columns.items() if column.is_missing().any()]
+        names = [name for name, values in zip(self.columns, block, strict=True) if not np.isfinite(values).all()]
         if missing:
-            return DataError(
-                f"The columns {listing(missing)} have missing values. Put an imputer such as "
-                'po("imputemedian") earlier in the graph, or drop those rows.'
-            )
-        names = [name for name, values in zip(self.columns, block, strict=True) if np.isinf(values).any()]
-        return DataError(
-            f"The columns {listing(names)} have values that are infinite, or too large for float32. Correct or "
-            'drop those rows. A graph without an imputer and a scaler needs po("imputemedian") >> po("scale").'
-        )
+            fault, ops = "missing values", 'an imputer such as po("imputemedian")'
+        else:
+            fault = "values that are infinite, or too large for float32"
+            ops = 'po("respace") >> po("imputemedian") >> po("scale")'
+        fix = advice(graph=f"Put {ops} earlier in the graph, or drop those rows.", preset="Drop or correct those rows.")
+        return DataError(f"The columns {listing(missing or names)} have {fault}. {fix}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -15,7 +14,7 @@ import torch
 
 from torchpipes import params
 from torchpipes.data.column import ALL
-from torchpipes.errors import DataError, ParamError, listing
+from torchpipes.errors import DataError, ParamError, ignoring_warnings, listing
 from torchpipes.params.signature import named_arguments
 from torchpipes.registry.lookups import mlr_measures, msr
 
@@ -134,7 +133,7 @@ def _gives_nan(measure: Measure, task: Task) -> bool:
     if task.task_type not in ("classif", "multilabel", "regr"):
         return False
     output = torch.linspace(0.1, 0.9, task.nrow * task.output_dim, device="cpu").reshape(task.nrow, -1)
-    with warnings.catch_warnings(action="ignore"):
+    with ignoring_warnings():
         try:
             return bool(np.isnan(measure.score(task.prediction(output))))
         except ValueError:  # a real prediction may suit the metric better, or else shows the fault

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
-import torch
 
 from torchpipes.data.inner_splits import in_parts
 from torchpipes.data.prediction import Prediction
@@ -67,8 +66,7 @@ class Request:
         learner, parts = self.own_learner(is_quiet), tuple[int, ...]()
         if self.is_held_out and validates_on_test(self.learner) and learner.param_set["restore_best_weights"]:
             learner.validate, parts = in_parts(learner.validate, _HELD_OUT_PARTS)
-        with torch.inference_mode(False):
-            job, trained = learner.prepare(self.task, self.split.train)
+        job, trained = learner.prepare(self.task, self.split.train)
         if validates_on_test(self.learner):  # the job has the rows now, and a model must not keep them
             learner.validate = model_op(trained.graph).param_set["validate"] = "test"
         return Prepared(learner, replace(job, valid_parts=parts), trained)
@@ -159,8 +157,7 @@ def _run_stack(stack: Sequence[Prepared]) -> Iterable[Learner | Fit]:
     # They advance together, so one bar stands for all.
     others = [replace(job, settings=ParamVals({**job.settings, "progress": False})) for job in others]
     try:
-        with torch.inference_mode(False):
-            results = run_jobs([first, *others])
+        results = run_jobs([first, *others])
     except Interrupted:  # which says that the learner has the model so far
         raise KeyboardInterrupt from None
     except Exception as error:

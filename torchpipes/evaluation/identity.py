@@ -18,6 +18,7 @@ from torchpipes.data.task import Task
 from torchpipes.errors import listing
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.description import Description, Node, contradiction, describe
 from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
 from torchpipes.training.randomness import seeded
@@ -81,7 +82,7 @@ def _values(column: Column) -> list[Any]:
         return [column.read()]
     ids = column.read()
     sample = ids[at_most(SAMPLED_DATASET_ROWS if loader.source.is_opaque else SAMPLED_ROWS, len(ids))]
-    with seeded(0):
+    with seeded(0, borrowing=needed_by(loader)):
         rows = [_hashed(loader.read(one, lambda _: "A row")[0]) for one in sample.reshape(-1, 1)]
     return [ids, loader.checksum(ids), rows]
 

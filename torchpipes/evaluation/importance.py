@@ -23,6 +23,7 @@ from torchpipes.evaluation.results import measures_or_default
 from torchpipes.evaluation.workers import worker_count
 from torchpipes.learners.learner import Learner
 from torchpipes.params.schema import check_values
+from torchpipes.training.defaults import torch_defaults
 
 if TYPE_CHECKING:
     from torchpipes.figures import Figure
@@ -75,6 +76,7 @@ class _Options(params.Params):
     n_repeats: PositiveInt
 
 
+@torch_defaults()
 def permutation_importance(
     learner: Learner,
     task: Task,

@@ -29,6 +29,7 @@ from torchpipes.params.schema import check_values, format_values
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import SetCallbacks
 from torchpipes.registry.lookups import rsmp
+from torchpipes.training.defaults import torch_defaults
 
 if TYPE_CHECKING:
     from torchpipes.evaluation.study import Record
@@ -85,6 +86,7 @@ class TuneResult:
         return f"<TuneResult: {counts}>\n  {self.measure.id}={self.best_score:.4g} at {format_values(self.best_params)}"
 
 
+@torch_defaults()
 def tune(
     task: Task,
     learner: Any,

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from torchpipes.data.column import CATEGORIES
+from torchpipes.data.column import CATEGORIES, Kind
+from torchpipes.data.inputs import Input
 from torchpipes.data.task import Task
-from torchpipes.errors import DataError, GraphError, listing, suggestion
+from torchpipes.errors import DataError, GraphError, advice, listing, suggestion
 from torchpipes.graph.layer import Layer, Source, upstream
 from torchpipes.graph.recipe import Recipe, require_distinct_ids
 from torchpipes.shapes import Shape, ShapeLike
@@ -173,17 +174,26 @@ def require_features_taken(descriptors: Sequence[ModelDescriptor]) -> None:
     if not tasks:
         return
     task = reduce(Task.join, tasks)
-    left = {name: task.columns[name].kind for name in task.unused_features()}
-    if not left:
+    if not (left := {name: task.columns[name].kind for name in task.unused_features()}):
         return
-    kind = next(iter(left.values()))
-    if kind in CATEGORIES:
-        fix = 'Put po("encode") before the ingress op, add po("torch_ingress_categ") beside it'
-    elif kind == "lazy_tensor":
-        fix = 'Add po("torch_ingress_ltnsr") beside it'
-    elif kind == "date":
-        fix = 'Put po("datefeatures") before the ingress op'
-    else:
-        fix = 'Add po("torch_ingress_num") beside it'
     described = [f"{name} ({kind})" for name, kind in left.items()]
-    raise DataError(f'No ingress op takes the features {listing(described)}. {fix}, or drop them with po("select").')
+    takes_numbers = any(isinstance(one, Input) and one.dtype.is_floating_point for one in task.inputs.values())
+    message = advice(
+        graph=f"No ingress op takes the features {listing(described)}. "
+        f'{_way_to_take(set(left.values()), takes_numbers)}, or drop them with po("select").',
+        preset=f"This learner cannot take the features {listing(described)}. Leave them out with task.select.",
+    )
+    raise DataError(message)
+
+
+def _way_to_take(kinds: set[Kind], takes_numbers: bool) -> str:
+    """Ops that take all features of these kinds, also those with missing values or many levels."""
+    steps = []
+    if kinds - {"lazy_tensor"} and takes_numbers:
+        narrower = ' (for a few levels, po("encode") is enough)' if kinds <= {*CATEGORIES} else ""
+        steps.append(f'ppl("robustify") before the ingress op{narrower}')
+    elif kinds - {"lazy_tensor"}:
+        steps.append('ppl("robustify") >> po("torch_ingress_num") beside the ingress op')
+    if "lazy_tensor" in kinds:
+        steps.append('po("torch_ingress_ltnsr") beside the ingress op')
+    return f"Put {' and '.join(steps)}"

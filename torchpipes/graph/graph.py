@@ -24,6 +24,8 @@ from torchpipes.params.schema import format_values
 from torchpipes.registry.lookups import po
 from torchpipes.shapes import Shape
 from torchpipes.shapes.shape import shapes_by_name
+from torchpipes.training.borrowing import needed_by
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.randomness import seeded
 
 if TYPE_CHECKING:
@@ -131,6 +133,7 @@ class Graph(Chainable):
         """A copy of the structure, with the ids as nodes."""
         return self._wiring.dag.copy()
 
+    @torch_defaults()
     def train(self, input: Any, single_input: bool | None = None) -> list[Any]:
         """Train the ops in order, and return one item for each free output.
 
@@ -141,6 +144,7 @@ class Graph(Chainable):
         require_features_taken([item for item in outputs if isinstance(item, ModelDescriptor)])
         return outputs
 
+    @torch_defaults()
     def predict(self, input: Any, single_input: bool | None = None) -> list[Any]:
         """Apply the trained ops in order. The arguments and the result are as for `train`."""
         return self.flow(input, lambda op, items: op.predict(items), single_input)
@@ -181,6 +185,7 @@ class Graph(Chainable):
         """
         return self.recipe(shapes_in, task).build()
 
+    @torch_defaults()
     def summary(self, shapes_in: Any = None, task: Task | None = None) -> Summary:
         """A table of the layers with their shapes, weights and memory layout. Takes what `shapes_out` takes."""
         return Summary(self.recipe(shapes_in, task))
@@ -253,6 +258,7 @@ class Graph(Chainable):
             raise GraphError("The graph has no ops.")
         return self._wiring.schedule.inputs
 
+    @torch_defaults()
     def _dry_run(
         self, shapes_in: Any, task: Task | None, visit: Callable[[PipeOp, list[Any]], list[Any]]
     ) -> tuple[list[ModelDescriptor], list[Any]]:
@@ -265,7 +271,7 @@ class Graph(Chainable):
                 return starts, self.clone().flow(starts if len(starts) > 1 else starts[0], visit)
         if task is None:
             raise GraphError("Pass the shapes of the inputs, such as [(None, 4)], or a task.")
-        with seeded(0):  # preprocessing may draw random numbers, and looking must change nothing
+        with seeded(0, borrowing=needed_by(self, task)):  # preprocessing may draw, and looking must change nothing
             return [], self.clone().flow(task, visit)
 
     def _start_descriptors(self, shapes_in: Any, task: Task | None) -> list[ModelDescriptor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
+from torchpipes.errors import ignoring_warnings
 from torchpipes.graph.bulk import collector_paused
 from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.layer import Layer, Source, upstream
@@ -52,8 +52,7 @@ class Recipe:
         values: dict[Source, Any] = {}
         for layer, name in zip(self.inputs, self._argument_names(), strict=True):
             values[Source(layer, "output")] = torch.fx.Proxy(graph.placeholder(name), tracer)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Initializing zero-element")  # an ingress op without columns
+        with ignoring_warnings("Initializing zero-element"):  # an ingress op without columns
             for layer in self.layers:
                 _attach(root, layer.id, layer.build())
         for layer in self.layers:

@@ -38,7 +38,7 @@ def trace_shapes(layer: Layer) -> list[Shape]:
 
     It also notes on the layer whether the module fails on some memory layouts.
     """
-    with rehearsal(), torch.no_grad():
+    with rehearsal(layer.op), torch.no_grad():
         try:
             return _Tracer(layer, META).shapes()
         except Exception as error:

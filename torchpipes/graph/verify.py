@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchpipes.errors import Error, GraphError, TrainingError
+from torchpipes.errors import Error, GraphError, TrainingError, advice
 from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.pipeop import name_the_op
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.shapes.dim import substitute
 from torchpipes.training.internals import base_of, change_count, is_kept_by_its_maker
+from torchpipes.training.outputs import tensors_in
 
 if TYPE_CHECKING:
     from torchpipes.graph.recipe import Recipe
@@ -68,10 +69,10 @@ def checked_call(
     if strays := _trainable_leaves(result, given_by) - {*module.parameters(), *map(base_of, arguments)}:
         given_by |= _makers(arguments)
         if strays & _trainable_leaves(layer.call(module, arguments), given_by):
+            owner = advice(graph='a module in nn("module", ...)', preset="your module")
             raise GraphError(
                 f"{layer.id} uses a trainable tensor that the network does not own, so it would never be trained. "
-                'Make it a Parameter or a submodule of a module in nn("module", ...), or freeze it with '
-                "requires_grad_(False)."
+                f"Make it a Parameter or a submodule of {owner}, or freeze it with requires_grad_(False)."
             )
     return result
 
@@ -82,7 +83,7 @@ def _makers(tensors: Sequence[torch.Tensor]) -> set[Any]:
 
 def _trainable_leaves(result: Any, known_steps: set[Any]) -> set[torch.Tensor]:
     """The tensors that a backward pass from `result` reaches without going through the known steps."""
-    tensors = [tensor for tensor in _tensors_in(result) if tensor.requires_grad]
+    tensors = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
     leaves = {tensor for tensor in tensors if tensor.is_leaf}
     seen, pending = set(known_steps), [tensor.grad_fn for tensor in tensors]
     while pending:
@@ -92,14 +93,6 @@ def _trainable_leaves(result: Any, known_steps: set[Any]) -> set[torch.Tensor]:
             if hasattr(step, "variable"):
                 leaves.add(step.variable)
     return leaves
-
-
-def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif isinstance(result, Mapping | tuple | list):
-        for item in result.values() if isinstance(result, Mapping) else result:
-            yield from _tensors_in(item)
 
 
 def _check_declaration(layer: Layer, channel: str, tensor: torch.Tensor, sizes: dict[Any, int]) -> None:

@@ -6,7 +6,6 @@ This is slow, so it runs only for a summary, and upstream of an op whose input i
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,11 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from torchpipes.errors import ShapeError
+from torchpipes.errors import ShapeError, ignoring_warnings
 from torchpipes.graph.layer import Layer, Source, upstream
 from torchpipes.shapes import Dim, Shape
 from torchpipes.shapes.dim import BatchSymbol, substitute
 from torchpipes.shapes.shape import symbols_in
+from torchpipes.training.borrowing import needed_by
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.randomness import seeded
 
 META = torch.device("meta")
@@ -42,11 +43,11 @@ class Probe(NamedTuple):
 
 
 @contextmanager
-def rehearsal() -> Iterator[None]:
-    """Passes that only look leave the random state alone, and leave warnings to the real ones."""
+def rehearsal(*code: object) -> Iterator[None]:
+    """Passes that only look leave the random state alone, and leave warnings to the real ones. They run `code`."""
     token = _is_rehearsal.set(True)
     try:
-        with seeded(0), warnings.catch_warnings(action="ignore"):
+        with torch_defaults(), seeded(0, borrowing=needed_by(*code)), ignoring_warnings():
             yield
     finally:
         _is_rehearsal.reset(token)
@@ -83,15 +84,16 @@ def stand_in_for(shapes: Sequence[Shape]) -> int:
 
 def probes_of(sources: Sequence[Source], stand_in: int) -> list[Probe]:
     """What these outputs are like when the unknown sizes are `stand_in`."""
-    with rehearsal(), META, torch.no_grad():
-        for layer in upstream((source.layer for source in sources), lambda layer: stand_in in layer.probes):
+    layers = upstream((source.layer for source in sources), lambda layer: stand_in in layer.probes)
+    with rehearsal(*(layer.op for layer in layers)), META, torch.no_grad():
+        for layer in layers:
             layer.probes[stand_in] = _probe(layer, stand_in)
     return [source.layer.probes[stand_in][source.channel] for source in sources]
 
 
 def module_for_counting(layer: Layer, stand_in: int) -> torch.nn.Module:
     """The layer's module, weightless if it can be, and with the sizes of lazy weights settled."""
-    with rehearsal():
+    with rehearsal(layer.op):
         try:
             with META:
                 module = layer.build()
@@ -126,7 +128,7 @@ def _check_layout(layer: Layer) -> None:
     tensors = [probe.tensor for probe in probes]
     if all(tensor.is_contiguous() for tensor in tensors) or not all(probe.knows_layout for probe in probes):
         return
-    with rehearsal(), META:
+    with rehearsal(layer.op), META:
         module = layer.build()
         if not _attempt(layer, module, tensors) and _attempt(layer, module, [one.contiguous() for one in tensors]):
             raise ShapeError(

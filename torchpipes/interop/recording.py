@@ -10,7 +10,8 @@ import torch
 
 from torchpipes.graph.recipe import output_of
 from torchpipes.interop.constructors import is_torch_class
-from torchpipes.training.randomness import seeded
+from torchpipes.training.borrowing import needed_by
+from torchpipes.training.randomness import generators, seeded
 
 
 class Unwritable(Exception):
@@ -84,13 +85,13 @@ def _traced(target: Callable[..., Any]) -> torch.fx.Graph:
     # fx would record only the forward of an autograd function. The base class also catches an `apply` bound earlier.
     refusal: Any = classmethod(_refuse_function)
     no_functions = mock.patch.object(torch.autograd.Function.__base__, "apply", refusal)
-    with seeded(0), torch.enable_grad(), no_functions:
-        before = torch.get_rng_state()
+    with seeded(0, borrowing=needed_by(target)), torch.enable_grad(), no_functions:
+        before = generators().torch.get_state()
         try:
             graph = _Tracer().trace(target)
         except Exception as error:
             raise Unwritable(f"it cannot be traced ({error})") from error
-        if not torch.equal(before, torch.get_rng_state()):
+        if not torch.equal(before, generators().torch.get_state()):
             raise Unwritable("tracing would turn its random numbers into constants")
     return graph
 

@@ -17,11 +17,13 @@ from torchpipes.errors import GraphError
 from torchpipes.interop.constructors import constructor_arguments, is_torch_class
 from torchpipes.interop.recording import Unwritable, is_inlined, is_numbered, record_method, shallow_copy
 from torchpipes.interop.script import Script
+from torchpipes.training.defaults import torch_defaults
 
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _NEEDLESS_METHODS = ("__init__", "__annotate_func__", "extra_repr", "reset_parameters")
 
 
+@torch_defaults()
 def to_source(network: torch.nn.Module) -> str:
     """The text of a module that defines `class Network`, which loads this network's `state_dict`.
 

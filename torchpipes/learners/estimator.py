@@ -22,6 +22,7 @@ from torchpipes.errors import DataError
 from torchpipes.graph.graph import Graph, as_graph
 from torchpipes.learners.wrapper import SeedParams, Wrapper
 from torchpipes.registry.lookups import po, ppl
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.randomness import seed_for, seeded
 
 
@@ -93,7 +94,7 @@ class SklearnLearner(Wrapper):
         unseeded = [name for name, v in estimator.get_params().items() if name.endswith("random_state") and v is None]
         estimator.set_params(**dict.fromkeys(unseeded, own_seed))
         preprocessing = self._preprocessing_for(task)
-        with seeded(own_seed):
+        with seeded(own_seed, borrowing=needed_by(estimator, preprocessing, task)):
             [prepared] = preprocessing.train(task)
             estimator.fit(_features(prepared), _target(prepared), **self._weights(estimator, prepared))
         return _Fitted(estimator, preprocessing, task.schema())
@@ -151,7 +152,7 @@ def _last_step(estimator: Any) -> tuple[str, Any]:
 
 def _features(task: Task) -> pd.DataFrame:
     if lazy := [name for name, kind in task.feature_types.items() if kind == "lazy_tensor"]:
-        raise DataError(f'scikit-learn takes no lazy tensors such as {lazy[0]!r}. Drop them with po("select").')
+        raise DataError(f"scikit-learn takes no lazy tensors such as {lazy[0]!r}. Leave them out with task.select.")
     return task.data(cols=task.feature_names)
 
 

@@ -36,7 +36,9 @@ from torchpipes.pipeops.model import (
     SetLoss,
     SetOptimizer,
 )
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.loop import Interrupted, run_jobs
@@ -133,7 +135,7 @@ class Learner(params.Configurable):
         self.param_set.set_values(values, **named)
         return self
 
-    @torch.inference_mode(False)
+    @torch_defaults()
     def train(self, task: Task, row_ids: RowIds | None = None) -> Self:
         """Train afresh on all rows or the given ones, and return the learner.
 
@@ -150,6 +152,7 @@ class Learner(params.Configurable):
         self._adopt(trained, fitted)
         return self
 
+    @torch_defaults()
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
         """All of training but the loop: the job, and the graph with its preprocessing fitted."""
         require_task(task)
@@ -166,7 +169,7 @@ class Learner(params.Configurable):
             seed, checkpoint = of_first_process((seed, checkpoint))
         task, held_out = _split(task, settings, seed)
         model.param_set["seed"] = seed
-        with seeded(seed_for("preprocessing", seed)):
+        with seeded(seed_for("preprocessing", seed), borrowing=needed_by(graph, task)):
             job = _with_member_loss(*graph.train(task))
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))

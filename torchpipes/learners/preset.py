@@ -1,21 +1,25 @@
 """The base of the ready-made learners: parameters, and a function that builds a graph from them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from torchpipes import params
 from torchpipes.data.identifiers import without_identifiers
-from torchpipes.data.task import Task
+from torchpipes.data.prediction import Prediction
+from torchpipes.data.task import RowIds, Task
+from torchpipes.errors import in_a_preset
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
-from torchpipes.learners.learner import Learner, TrainingConfig, completed, model_op, training_slots
+from torchpipes.learners.learner import Learner, Trained, TrainingConfig, completed, model_op, training_slots
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import CallbacksLike, OptimizerLike
 from torchpipes.registry.lookups import po
 from torchpipes.training.callback import TorchCallback, as_torch_callbacks
 from torchpipes.training.callbacks.schedulers import Scheduler
+from torchpipes.training.job import Job
 
 
 class PresetConfig(TrainingConfig):
@@ -58,9 +62,21 @@ class Preset(Learner):
 
     def _prediction_values(self) -> dict[str, Any]:
         return model_op(self._parts["training"]).prediction_values()
+    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+        with in_a_preset(self._chooses_preprocessing):
+            job, trained = super().prepare(task, row_ids)
+        return replace(job, is_preset=True), trained
+
+    def predict_newdata(self, data: Any) -> Prediction:
+        with in_a_preset(self._chooses_preprocessing):
+            return super().predict_newdata(data)
+
+    @property
+    def _chooses_preprocessing(self) -> bool:
+        return True
 
     def _usable(self, task: Task) -> Task:
-        return without_identifiers(task)
+        return without_identifiers(task) if self._chooses_preprocessing else task
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         """The ops from the task to the network's output."""

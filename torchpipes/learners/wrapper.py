@@ -12,6 +12,7 @@ from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import GraphError, TrainingError
 from torchpipes.learners.learner import Learner
 from torchpipes.params.tuning import refuse_tokens
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.randomness import settle_seed
 from torchpipes.training.settings import Seed
 
@@ -43,6 +44,7 @@ class Wrapper(Learner):
     def internal_tuned_values(self) -> dict[str, int]:
         return {}
 
+    @torch_defaults()
     def train(self, task: Task, row_ids: RowIds | None = None) -> Self:
         """Train afresh on all rows or the given ones, and return the learner. If it fails, an earlier model stays."""
         require_task(task)
@@ -54,6 +56,7 @@ class Wrapper(Learner):
         self._note_values()
         return self
 
+    @torch_defaults()
     def predict_newdata(self, data: Any) -> Prediction:
         with unknown_labels(warn=True):
             return self._predict(data)

@@ -2,14 +2,13 @@
 
 import re
 import reprlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, get_args
 
 import pydantic
 from pydantic.fields import FieldInfo
 
-from torchpipes.errors import Error, ParamError
+from torchpipes.errors import Error, ParamError, ignoring_warnings
 
 Probability = Annotated[float, pydantic.Field(ge=0, le=1)]
 Fraction = Annotated[float, pydantic.Field(gt=0, lt=1)]
@@ -23,9 +22,8 @@ else:
 
 class _ParamsMeta(ModelMetaclass):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        with warnings.catch_warnings():
-            # A parameter may be called `validate` or `copy`: we never call those methods of the model.
-            warnings.filterwarnings("ignore", "Field name .* shadows an attribute")
+        # A parameter may be called `validate` or `copy`: we never call those methods of the model.
+        with ignoring_warnings("Field name .* shadows an attribute"):
             return super().__new__(cls, *args, **kwargs)
 
 

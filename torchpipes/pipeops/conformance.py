@@ -18,6 +18,8 @@ from torchpipes.graph.weightless import dtype_guesses
 from torchpipes.shapes import Shape, is_known
 from torchpipes.shapes.dim import BatchSymbol
 from torchpipes.shapes.shape import symbols_in
+from torchpipes.training.borrowing import needed_by
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.randomness import seeded
 
 _N_PASSES = 3
@@ -34,7 +36,7 @@ def check_pipeop(op: GraphLike, shapes_in: Any, task: Task | None = None) -> Non
     """
     graph = as_graph(op)
     name = ", ".join(graph.ids()[:3])
-    with seeded(0), torch.enable_grad():
+    with torch_defaults(), seeded(0, borrowing=needed_by(graph)):
         recipe = graph.recipe(shapes_in, task)
         accepted = itertools.islice(_accepted_shapes(graph, recipe, task, _BATCH_SIZES), _N_PASSES)
         examples = [_runnable(name, recipe, shapes) for shapes in accepted]

@@ -1,5 +1,6 @@
 """The ops at which features become a network's inputs."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -15,12 +16,13 @@ from torchpipes.data.lazy.input import LENGTHS, LazyInput
 from torchpipes.data.lazy.loader import Loader, Stage, Step
 from torchpipes.data.lazy.sources import RowShape, fits
 from torchpipes.data.task import Task
-from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, listing
+from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, advice, listing
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.preprocessing.base import trained_columns
 from torchpipes.registry.lookups import mlr_pipeops
 from torchpipes.shapes import Dim, Shape
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.randomness import draws_from_generators, seeded
 
 
@@ -73,8 +75,7 @@ class IngressNum(PipeOpTorchIngress):
         name, shape = state["lazy_feature"], state["shape"]
         if len(shape) != 1 or shape[0] is None:
             raise ShapeError(
-                f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. "
-                'po("trafo_reshape") flattens it; or build a graph with po("torch_ingress_ltnsr").'
+                f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. {_way_to_flatten(shape)}"
             )
         numbers = [other for other, kind in kinds.items() if kind in NUMBERS]
         self.state = state | {"shape": (shape[0] + len(numbers),), "numbers": numbers}
@@ -134,6 +135,17 @@ class IngressLazy(PipeOp):
         return [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
 
 
+def _way_to_flatten(row: RowShape) -> str:
+    if None in row:
+        preset = "Give as_lazy_tensor flat rows of one length, or build a graph for sequences."
+        return advice(graph='Rows of varying length go into po("torch_ingress_ltnsr").', preset=preset)
+    return advice(
+        graph=f'po("trafo_reshape", shape=(-1, {math.prod(filter(None, row))})) flattens it; '
+        'po("torch_ingress_ltnsr") takes it as it is.',
+        preset='Give as_lazy_tensor flat rows, or for images use a learner such as "classif.backbone".',
+    )
+
+
 def _lazy_state(
     task: Task, shape: Any = None, feature: str | None = None, scale_bytes: bool = True, floats: bool = False
 ) -> dict[str, Any]:
@@ -172,7 +184,8 @@ def _lazy_feature(task: Task, wanted: str | None) -> str:
         task = task.select([wanted])
     names = [name for name, kind in task.feature_types.items() if kind == "lazy_tensor"]
     if len(names) != 1:
-        fix = "Give each an ingress op, with id= and feature=" if names else "Make a column with as_lazy_tensor"
+        several = advice(graph="Give each an ingress op, with id= and feature=", preset="Keep one, with task.select")
+        fix = several if names else "Make a column with as_lazy_tensor"
         raise DataError(f"One lazy tensor feature is needed, but there are: {listing(names)}. {fix}.")
     return names[0]
 
@@ -195,14 +208,14 @@ def _first_row(task: Task, name: str, loader: Loader) -> torch.Tensor:
     if not task.nrow:
         raise DataError(f"The task {task.id!r} has no rows to read the shape of {name!r} from.")
     ids = np.array(task.columns[name].read(slice(1)))
-    with seeded(0), torch.no_grad():
+    with seeded(0, borrowing=needed_by(loader)), torch.no_grad():
         return loader.read(ids, lambda _: f"The row {task.index[0]} of {name!r}")[0]
 
 
 @torch.no_grad()
 def _check_rows_stay_apart(row: torch.Tensor, steps: list[Step]) -> None:
     for step in steps:
-        result, is_random = draws_from_generators(partial(step.on_row, row.clone()))
+        result, is_random = draws_from_generators(partial(step.on_row, row.clone()), needed_by(step))
         if not (is_random or step.rowwise) and _mixes_rows(step, row, result):
             raise GraphError(
                 f"{step.id} mixes the rows of a batch, so a row's prediction would depend on its batch. "

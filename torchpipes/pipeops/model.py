@@ -194,5 +194,7 @@ class ModelRegr(PipeOpTorchModel):
         scale_target: Literal["auto"] | bool = pydantic.Field(
             "auto",
             description='Standardise the target. "auto": '
-            "for built-in losses and torch's mse and l1, if the output is linear.",
+            "if the output is linear, for built-in losses and torch's mse and l1, "
+            "and for other losses that allow it if the target is very large or small. "
+            "After a relu, softplus or exp, such a target is divided by its mean.",
         )

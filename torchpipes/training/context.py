@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from torchpipes.data.column import Array
-from torchpipes.errors import DataError, TrainingError
+from torchpipes.errors import DataError, TrainingError, advice
 from torchpipes.training.batches import BatchPlan
 from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
@@ -22,8 +22,10 @@ from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.preflight import check_loss, trial_output
 from torchpipes.training.processes import share_a_fit
 from torchpipes.training.randomness import seed_for
+from torchpipes.training.repeatability import check_repeatable
 from torchpipes.training.stopping import BestEpoch
 from torchpipes.training.streams import Stream
+from torchpipes.training.target_scaling import with_target_scaling
 
 _TRIAL_ROWS = 5
 
@@ -48,19 +50,22 @@ class Context:
         n_trial_rows = min(_TRIAL_ROWS, len(job.train))
         with WorkMeter(self.network) as meter:
             output = trial_output(job, self.network, n_trial_rows, device)
+        check_repeatable(self.network, [one.to(device) for one in job.train.first_inputs(n_trial_rows)])
 
-        self.decoder = self._choose_decoder(main_output(output))
+        self.decoder, adapt_loss = with_target_scaling(job, Decoder.for_job(job, main_output(output)), output)
         weights = [job.loss.row_weights(one.task, self.task_train) if one else None for one in (job.train, job.valid)]
         self._per_row = any(one is not None for one in weights)
         self._sums_rows = job.loss.sums_rows
         self.train = self._on_device(job.train, weights[0])
         self.valid = self._on_device(job.valid, weights[1]) if job.valid else None
-        self.loss_fn = self.job_loss_fn = job.loss.generate(self.task_train, self._per_row)
+        loss_fn = job.loss.generate(self.task_train, self._per_row)
+        self.loss_fn = self.job_loss_fn = adapt_loss(loss_fn) if adapt_loss else loss_fn
         self.parameters = dict(self.network.named_parameters())
         if isinstance(self.loss_fn, torch.nn.Module):
             self.parameters.update(self.loss_fn.to(device).named_parameters(prefix="(loss)"))
         if not self.parameters:
-            raise TrainingError('The network has no weights to train. Add a layer such as nn("head").')
+            layer = advice(graph='nn("head")', preset="torch.nn.Linear")
+            raise TrainingError(f"The network has no weights to train. Add a layer such as {layer}.")
         trial_batch = self.train.batch(torch.arange(n_trial_rows, device=device))
         check_loss(job, self.loss_fn, output, trial_batch)
         self.optimizer = job.optimizer.generate(self.parameters)
@@ -193,9 +198,6 @@ class Context:
         for examples in (self.train, self.valid):
             if examples is not None and examples.stream is not None:
                 examples.stream.close()
-
-    def _choose_decoder(self, output: torch.Tensor) -> Decoder:
-        return Decoder.for_job(self.job, output)
 
     def _on_device(self, examples: Examples, weights: Array | None) -> Examples:
         if weights is not None and not weights.any():

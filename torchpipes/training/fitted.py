@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.training.context import Context
-from torchpipes.training.outputs import Decoder, main_output
+from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.steps.inference import replayed
 from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
@@ -124,17 +124,3 @@ def joined_outputs(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
     if len({output.shape[1:2] for output in outputs}) == 1:
         return torch.cat(list(outputs))
     return torch.nn.utils.rnn.pad_sequence([row for output in outputs for row in output], batch_first=True)
-
-
-@contextmanager
-def evaluating(network: torch.nn.Module) -> Iterator[None]:
-    """Eval mode without gradients. Afterwards, each layer is in the mode that it was in before."""
-    in_training = [module for module in network.modules() if module.training]
-    if in_training:
-        network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in in_training:
-            module.training = True

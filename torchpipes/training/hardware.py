@@ -1,7 +1,8 @@
 """Choices that follow from the processor and the sizes. They never rest on a timing, so every run makes the same."""
 
 import platform
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 
 import torch
 
+from torchpipes.training.borrowing import is_only_thread
+
 _WORK_PER_THREAD = 1_500_000  # multiplications in a batch's forward pass; with fewer, a thread only waits
 _CACHED_VALUES, _MAX_PREDICT_ROWS = 2**19, 8192
 _ONEDNN_FROM = 6_000_000  # multiplications in one product; below, oneDNN's set-up outweighs its speed
 _ONEDNN_NARROWEST = 32
+_SETTING_THREADS = threading.Lock()
 
 
 @cache
@@ -69,15 +73,39 @@ class WorkMeter:
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Run a block on `count` threads."""
-    before = torch.get_num_threads()
+    before = own_threads()
     if count == before:  # setting it also stops the BLAS from choosing fewer for small work
         yield
         return
-    torch.set_num_threads(count)
+    _set_own_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        _set_own_threads(before)
+
+
+def own_threads() -> int:
+    """This thread's count. A thread takes it over on first use, which must not be while another sets its own."""
+    with _SETTING_THREADS:
+        return torch.get_num_threads()
+
+
+def _set_own_threads(count: int) -> None:
+    """torch sets the count of the calling thread, and that of all new ones. A helper thread puts the latter back."""
+    if is_only_thread():
+        torch.set_num_threads(count)
+        return
+    with _SETTING_THREADS:
+        of_new_threads: list[int] = []
+        _in_new_thread(lambda: of_new_threads.append(torch.get_num_threads()))
+        torch.set_num_threads(count)
+        _in_new_thread(lambda: torch.set_num_threads(*of_new_threads))
+
+
+def _in_new_thread(work: Callable[[], None]) -> None:
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """A prediction for the validation rows that their choice of the epoch does not flatter."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
+from torchpipes.errors import ignoring_warnings
 from torchpipes.training.stopping import BestEpoch
 
 
@@ -49,7 +49,7 @@ class HeldOutPrediction:
         assert self._measure is not None
         others = prediction.with_values(self._others[part], prediction.values[self._part_of_row != part])
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with ignoring_warnings():
                 return self._measure.score(others) * (-1 if self._measure.minimize is False else 1)
         except ValueError:  # a rare class may lie in this part alone
             return math.nan

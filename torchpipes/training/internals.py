@@ -3,9 +3,11 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 Tensors = Sequence[torch.Tensor]
 
@@ -85,6 +87,51 @@ def is_step_customised(optimizer: torch.optim.Optimizer) -> bool:
     step = vars(optimizer).get("step")
     is_replaced = step is not None and not getattr(step, "_wrapped_by_lr_sched", False)
     return is_replaced or any((*hooks, common._global_optimizer_pre_hooks, common._global_optimizer_post_hooks))
+
+
+def without_function_modes() -> Any:
+    """A context in which no `TorchFunctionMode` sees torch's calls, and so none slows them."""
+    return torch._C.DisableTorchFunction()
+
+
+def call_drawing_from(generator: torch.Generator, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function whose kernels take this generator in place of the global one of the CPU."""
+    _push_mode(_WithGenerator(generator))  # `with` would also set flags that all threads share
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _pop_mode()
+
+
+class _WithGenerator(TorchDispatchMode):
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import torch's compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        twin = _taking_a_generator(func)
+        if twin is not None and not any(isinstance(one, torch.Generator) for one in (*args, *kwargs.values())):
+            device = kwargs.get("device") or next((one.device for one in args if isinstance(one, torch.Tensor)), None)
+            if device is None or device.type == "cpu":
+                return twin(*args, **{**kwargs, "generator": self._generator})
+        return func(*args, **kwargs)
+
+
+@cache
+def _taking_a_generator(kernel: Any) -> Any:
+    """The overload that has a kernel's arguments and a generator, if there is one."""
+
+    def arguments(overload: Any) -> set[tuple[str, str]]:
+        return {(one.name, str(one.type)) for one in overload._schema.arguments}
+
+    wanted = arguments(kernel) | {("generator", "Optional[Generator]")}
+    overloads = (getattr(kernel.overloadpacket, name) for name in kernel.overloadpacket.overloads())
+    return next((one for one in overloads if arguments(one) == wanted), None)
 
 
 def count_up(counts: Tensors) -> None:

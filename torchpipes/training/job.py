@@ -105,6 +105,7 @@ class Job:
     valid: Examples | None = None
     valid_parts: tuple[int, ...] = ()  # sizes, if a `HeldOutPrediction` is wanted
     checkpoint: dict[str, Any] | None = None  # to resume from
+    is_preset: bool = False
 
     def __repr__(self) -> str:
         return (

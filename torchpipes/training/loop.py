@@ -10,14 +10,16 @@ import torch
 from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
-from torchpipes.errors import TrainingError
+from torchpipes.errors import TrainingError, advice, in_a_preset
 from torchpipes.training.batches import Update
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
-from torchpipes.training.fitted import FittedNetwork, evaluating, joined_outputs
+from torchpipes.training.defaults import torch_defaults
+from torchpipes.training.fitted import FittedNetwork, joined_outputs
 from torchpipes.training.hardware import flushing_denormals, using_threads
 from torchpipes.training.job import Examples, Job
-from torchpipes.training.outputs import aligned
+from torchpipes.training.outputs import aligned, evaluating
 from torchpipes.training.processes import gathered
 from torchpipes.training.randomness import OwnDraws, seed_for, seeded
 from torchpipes.training.settings import auto_device
@@ -68,12 +70,14 @@ class _Fit:
         return isinstance(error, Exception)
 
 
+@torch_defaults()
 def run_jobs(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     """Train jobs of one `stack_key` as one stack. A job that fails has its error in its place."""
     if not jobs:
         return []
     try:
-        return _run(jobs)
+        with in_a_preset(jobs[0].is_preset):
+            return _run(jobs)
     except Exception as error:
         if len(jobs) == 1:
             return [error]
@@ -87,7 +91,8 @@ def run_jobs(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
 
 def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     device = auto_device(jobs[0].settings.device)
-    with seeded(seed_for("network", jobs[0].seed), device), torch.enable_grad(), ExitStack() as during_fit:
+    borrowing = needed_by(*jobs, torch.compile if jobs[0].settings.compile else None)
+    with seeded(seed_for("network", jobs[0].seed), device, borrowing), ExitStack() as during_fit:
         if device.index is not None and device.type != "cpu":
             during_fit.enter_context(torch.accelerator.device_index(device.index))
         fits = [_Fit(jobs[0], device)] if len(jobs) == 1 else [_member(job, device) for job in jobs]
@@ -194,9 +199,12 @@ def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> d
     loss, outputs = step.end_epoch()
     if not math.isfinite(loss) or (ctx.epoch == ctx.total_epochs and not _has_finite_weights(ctx)):
         raise TrainingError(
-            f"The loss or the weights became NaN or infinite in epoch {ctx.epoch}. Likely causes: a learning "
-            'rate that is too high (lower opt.lr, or set clip_norm), features that are not scaled (add po("scale")), '
-            "or a logarithm, root or division in a custom layer or loss."
+            f"The loss or the weights became NaN or infinite in epoch {ctx.epoch}. Likely causes: a learning rate "
+            "that is too high (lower opt.lr), a logarithm, root or division in a custom layer or loss, or large values "
+            + advice(
+                graph='in the inputs (po("respace") >> po("scale") scales a table) or in a target that is not scaled.',
+                preset="in a lazy tensor or in a target that is not scaled.",
+            )
         )
     if not measures:
         return {"loss": loss}

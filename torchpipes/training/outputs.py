@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from torchpipes.data.column import Array
 from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
-from torchpipes.errors import ParamError, ShapeError
+from torchpipes.errors import ShapeError, advice
 from torchpipes.shapes import Shape, ShapeLike, is_known
 from torchpipes.training.job import Job
 from torchpipes.training.members import MemberLoss, pooled
@@ -22,7 +22,7 @@ from torchpipes.training.members import MemberLoss, pooled
 _LINEAR = ("AddmmBackward", "MmBackward", "MvBackward", "DotBackward")
 _SQUASHING = ("SoftmaxBackward", "SigmoidBackward")
 _LOGARITHMS = ("LogSoftmaxBackward", "LogBackward")
-_FAR = 100  # a factor between the target and the outputs of a fresh network, which are about 1
+_NON_NEGATIVE = ("ReluBackward", "SoftplusBackward", "ExpBackward", "AbsBackward")
 _TINY = 1e-15
 _RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
@@ -34,6 +34,15 @@ def main_output(output: Any) -> torch.Tensor:
             raise ShapeError(f"A network must return a tensor, or a tuple or dict of them, got {output!r}.")
         output = next(iter(output.values() if isinstance(output, Mapping) else output))
     return output
+
+
+def tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    """All tensors of an output."""
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from tensors_in(item)
 
 
 def check_output_shape(shape: ShapeLike, task: Task) -> None:
@@ -56,9 +65,12 @@ def _has_member_axis(shape: Shape, task: Task) -> bool:
 
 
 def _wrong_shape(found: Shape, task: Task) -> ShapeError:
+    fix = advice(
+        graph='End the network with nn("head")' + ("." if len(found) == 2 else ', after nn("flatten").'),
+        preset="Declare the argument task in the module's __init__, and give each row task.output_dim values.",
+    )
     return ShapeError(
-        f"The network's output has the shape {found}, but the task {task.id!r} needs {task.output_shape}. "
-        f'End the network with nn("head"){"" if len(found) == 2 else """, after nn("flatten")"""}.'
+        f"The network's output has the shape {found}, but the task {task.id!r} needs {task.output_shape}. {fix}"
     )
 
 
@@ -85,6 +97,11 @@ def is_probability(output: torch.Tensor) -> bool:
     return _last_operations(output)[0].startswith(_SQUASHING)
 
 
+def is_non_negative(output: torch.Tensor) -> bool:
+    """Whether a relu, a softplus or the like computed the output, so that it can take any value above 0."""
+    return _last_operations(output)[0].startswith(_NON_NEGATIVE)
+
+
 def is_logarithm(output: torch.Tensor) -> bool:
     """Whether a log_softmax or a logarithm computed the output."""
     return _last_operations(output)[0].startswith(_LOGARITHMS)
@@ -102,27 +119,20 @@ class Decoder:
 
     @classmethod
     def for_job(cls, job: Job, output: torch.Tensor) -> Decoder:
-        """The decoder that a job's settings and loss call for, given a trial output of its network."""
+        """The decoder that a job's settings and loss call for, given a trial output. The target is not scaled yet."""
         if isinstance(job.loss, MemberLoss):
-            return replace(cls._for_one_output(job, output, ends_linearly=True), has_members=True)
+            return replace(cls._for_one_output(job, output), has_members=True)
         if _has_member_axis(shape := Shape((None, *output.shape[1:])), job.train.task):
             raise _wrong_shape(shape, job.train.task)
-        return cls._for_one_output(job, output, is_linear(output))
+        return cls._for_one_output(job, output)
 
     @classmethod
-    def _for_one_output(cls, job: Job, output: torch.Tensor, ends_linearly: bool) -> Decoder:
+    def _for_one_output(cls, job: Job, output: torch.Tensor) -> Decoder:
         task, takes, settings = job.train.task, job.loss.takes, dict(job.settings)
         if isinstance(task, TaskClassif | TaskMultilabel) and (takes == "probabilities" or is_probability(output)):
             return cls(threshold=settings.get("threshold"), reads="probabilities")
-        wanted = settings.get("scale_target", False)
         if isinstance(task, TaskRegr) and takes == "log_rates":
-            if wanted is True:
-                raise ParamError(f"{job.loss.id} takes counts, so scale_target cannot be True.")
             return cls(reads="log_rates")
-        if wanted is True or (wanted == "auto" and takes == "any_units" and ends_linearly):
-            return cls.standardising(job.train.target, task.weights)
-        if wanted == "auto":
-            _warn_of_a_far_target(job, ends_linearly)
         return cls(threshold=settings.get("threshold"))
 
     @classmethod
@@ -131,9 +141,12 @@ class Decoder:
 
         A constant column has the scale 0, so it is predicted exactly, however small its units are.
         """
-        values = target.double().numpy()
+        # Dividing by a power of two is exact, and keeps the squares of huge or tiny values within float64.
+        unit = np.ldexp(1.0, np.frexp(target.double().abs().amax(0).numpy())[1] - 1)
+        values = target.double().numpy() / unit
         mean = np.average(values, 0, weights)
-        center, scale = torch.tensor(mean), torch.tensor(np.average((values - mean) ** 2, 0, weights)).sqrt()
+        deviation = torch.tensor(np.average((values - mean) ** 2, 0, weights)).sqrt()
+        center, scale = torch.tensor(mean * unit), deviation * torch.tensor(unit)
         return cls(center, torch.where(scale > 1e-12 * center.abs(), scale, 0))
 
     def encode(self, target: torch.Tensor) -> torch.Tensor:
@@ -166,19 +179,18 @@ class Decoder:
         return prediction
 
 
-def _warn_of_a_far_target(job: Job, ends_linearly: bool) -> None:
-    size = float(job.train.target.double().square().mean().sqrt())
-    if size > _FAR or 0 < size < 1 / _FAR:
-        cause, fix = (
-            (f"the loss {job.loss.id} may depend on its units", "Pass scale_target=True")
-            if ends_linearly
-            else ("the last layer is not linear", 'End with nn("head"), or put po("targettrafoscalerange") first')
-        )
-        warnings.warn(
-            f"The target's values are about {size:.2g} in size, which a network learns badly. They are not scaled, "
-            f"because {cause}. {fix}; scale_target=False keeps them as they are without this warning.",
-            stacklevel=2,
-        )
+@contextmanager
+def evaluating(network: torch.nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards, each layer is in the mode that it was in before."""
+    in_training = [module for module in network.modules() if module.training]
+    if in_training:
+        network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in in_training:
+            module.training = True
 
 
 def aligned(output: Any, task: Task) -> Any:

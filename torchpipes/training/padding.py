@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchpipes.errors import GraphError
+from torchpipes.errors import GraphError, advice
 from torchpipes.training.outputs import main_output
 from torchpipes.training.randomness import seeded
 from torchpipes.training.streams import Reader
@@ -32,10 +32,14 @@ def check_padding(reader: Reader, network: torch.nn.Module, device: torch.device
         is_random = not _agree(first[""], again[""])
         if not is_random and not _agree(first[""], found[""]):
             culprit = next(name for name in first if name in found and not _agree(first[name], found[name]))
+            fix = advice(
+                graph='Give a layer of your own nn("sequence_mask") as a second input. To sum a sequence up, '
+                'use nn("mean"), nn("max"), or return_sequences=False in a recurrent layer.',
+                preset="Give the rows one length, or build a graph, whose layers get a mask.",
+            )
             raise GraphError(
                 f"{culprit or 'The network'} reads the padding of sequences, so a row's prediction would depend on "
-                'its batch. Give a layer of your own nn("sequence_mask") as a second input. To sum a sequence up, '
-                'use nn("mean"), nn("max"), or return_sequences=False in a recurrent layer.'
+                f"its batch. {fix}"
             )
 
 

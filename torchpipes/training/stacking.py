@@ -4,7 +4,9 @@ from collections.abc import Hashable
 
 import torch
 
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.context import Context
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.job import Job
 from torchpipes.training.randomness import CPU, seeded
 from torchpipes.training.settings import auto_device, default_batch_size
@@ -16,10 +18,11 @@ _MAX_WORK = 8_000_000  # multiplications in a member's forward pass; with more, 
 _MAX_BYTES = 2**29  # of all members' rows, which a stack copies once
 
 
+@torch_defaults()
 def stack_key(job: Job) -> Hashable:
     """Equal for jobs that differ at most in their rows, seeds, dropout rates, and the numbers of their training."""
     try:
-        with seeded(0), torch.device("meta"):
+        with seeded(0, borrowing=needed_by(job.recipe)), torch.device("meta"):
             network = job.recipe.build()
         weights = [(weight.shape, weight.requires_grad) for weight in network.parameters()]
     except Exception:  # it needs real weights, has lazy ones, or will fail by itself
@@ -46,6 +49,7 @@ def stack_key(job: Job) -> Hashable:
     return tuple(parts)
 
 
+@torch_defaults()
 def stack_limit(job: Job) -> tuple[int, str]:
     """The most jobs like this that one stack should hold and, if that is 1, why."""
     n_bytes = sum(tensor.nbytes for part in (job.train, job.valid) if part for tensor in (*part.inputs, part.target))
@@ -54,7 +58,7 @@ def stack_limit(job: Job) -> tuple[int, str]:
     try:
         if (device := auto_device(job.settings.device)) != CPU:
             return 1, f"the device is {device}"
-        with seeded(0), torch.enable_grad():
+        with seeded(0, borrowing=needed_by(job)):
             ctx = Context(job, CPU)
     except Exception:  # each fit will report it
         return 1, "the fit cannot be set up"

@@ -20,6 +20,7 @@ from torchpipes.data.lazy.loader import Loader, Rows
 from torchpipes.data.lazy.sources import BYTES_PER_READ, ArraySource, ListSource, Shared, Source
 from torchpipes.data.task import Task
 from torchpipes.errors import Error
+from torchpipes.training.borrowing import needed_by
 from torchpipes.training.randomness import draws_from_generators, seed_for, seeded
 
 MAX_KEPT_BYTES = 2**30  # of one column, under tensor_dataset="auto"
@@ -42,12 +43,13 @@ class Reader(torch.utils.data.Dataset[Any]):
         self.lazy = {id: one for id, one in inputs.items() if isinstance(one, LazyInput)}
         self.tensors = {id: one.read(0, task.nrow) for id, one in inputs.items() if id not in self.lazy}
         self.beside = {id: one.beside.read(0, task.nrow) for id, one in self.lazy.items() if one.beside is not None}
+        self._borrowing = needed_by(self.lazy)
 
     def read(self, seed: int, positions: Array) -> tuple[Tensor, ...]:
         """The inputs for some rows. All random draws follow from the seed."""
         found: dict[str, Any] = {id: tensor[positions] for id, tensor in self.tensors.items()}
         shared: Shared = {}
-        with seeded(seed), torch.no_grad():
+        with seeded(seed, borrowing=self._borrowing), torch.no_grad():
             for id, one in self.lazy.items():
                 found[id], found[id + LENGTHS] = one.batch(positions, self._namer(one, positions), shared)
         found |= {id: torch.cat([found[id], numbers[positions]], 1) for id, numbers in self.beside.items()}
@@ -63,7 +65,7 @@ class Reader(torch.utils.data.Dataset[Any]):
     def lengths(self, id: str, positions: Array) -> list[int]:
         """The lengths of some rows of a padded input."""
         one = self.lazy[id]
-        with seeded(0), torch.no_grad():
+        with seeded(0, borrowing=self._borrowing), torch.no_grad():
             return [
                 len(torch.atleast_1d(row)) for row in one.loader.read(one.ids(positions), self._namer(one, positions))
             ]
@@ -105,7 +107,7 @@ class Reader(torch.utils.data.Dataset[Any]):
                 rows = fixed.read(one.ids(positions), name_row)
             return one.joined(rows, name_row)[0] if is_whole else rows
 
-        rows, is_random = draws_from_generators(lambda: read(0, _FIRST_ROWS))
+        rows, is_random = draws_from_generators(lambda: read(0, _FIRST_ROWS), self._borrowing)
         if is_random or not all(map(torch.equal, rows, read(0, _FIRST_ROWS))):  # as a dataset that augments does
             return None
         store, n_read, n_bytes = _Store(n_rows), 0, 0

@@ -13,7 +13,7 @@ from torchpipes.data.column import Array, Column
 from torchpipes.data.inputs import Input
 from torchpipes.data.lazy.loader import Loader, Rows, as_floats
 from torchpipes.data.lazy.sources import RowShape, Shared, fits
-from torchpipes.errors import DataError
+from torchpipes.errors import DataError, advice
 
 LENGTHS = "__lengths"  # after an input's id, it is the id of the rows' lengths
 _FAR_ABOVE_ONE = 2  # interpolation and noise overshoot a little
@@ -118,7 +118,9 @@ def _fix_for(shape: torch.Size, wanted: RowShape) -> str:
     if len(shape) != len(wanted):
         return "All rows need the axes of the first training row."
     if len(shape) > 2:
-        return 'For images, put po("trafo_resize", size=(height, width)) before the ingress op.'
+        resizing = 'For images, put po("trafo_resize", size=(height, width)) before the ingress op.'
+        return advice(graph=resizing, preset="Give all images one size, or set the learner's size.")
     if fits(shape[1:], wanted[1:]):
-        return f"For sequences of any length, pass shape={(None, None, *wanted[1:])} to the ingress op."
+        padding = f"For sequences of any length, pass shape={(None, None, *wanted[1:])} to the ingress op."
+        return advice(graph=padding, preset="Give all rows one length.")
     return "Only a row's first axis is padded, so sequences need the shape (length, features)."

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from torchpipes.errors import ExportError
 from torchpipes.learners.learner import Learner
+from torchpipes.training.defaults import torch_defaults
 
 
+@torch_defaults()
 def export_onnx(learner: Learner, path: str | Path) -> None:
     """Write a trained learner, with its preprocessing, as one ONNX model for any batch size. Needs the extra `onnx`.
 

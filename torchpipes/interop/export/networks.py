@@ -1,7 +1,6 @@
 """Networks, and the way from their outputs to predictions, through torch's ONNX exporter."""
 
 import logging
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -11,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchpipes.data.task import Task
-from torchpipes.errors import ExportError
+from torchpipes.errors import ExportError, ignoring_warnings
 from torchpipes.interop.export.program import example_inputs, first_line, traced
 from torchpipes.interop.export.writer import OPSET
 from torchpipes.learners.learner import Learner
@@ -67,8 +66,7 @@ def _without_exporter_noise() -> Iterator[None]:
     def is_relevant(record: logging.LogRecord) -> bool:
         return "Skipping" not in record.getMessage()
 
-    with ExitStack() as stack, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`", FutureWarning)
+    with ExitStack() as stack, ignoring_warnings(r"`isinstance\(treespec, LeafSpec\)`"):
         for logger in map(logging.getLogger, _NOISY_LOGGERS):
             logger.addFilter(is_relevant)
             stack.callback(logger.removeFilter, is_relevant)

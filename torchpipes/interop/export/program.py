@@ -10,10 +10,12 @@ from torchpipes.evaluation.tuning import AutoTuner
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.wrapper import Wrapper
 from torchpipes.pipeops.ingress import PipeOpTorchIngress
+from torchpipes.training.defaults import torch_defaults
 
 _EXAMPLE_ROWS = 3  # torch.export takes the sizes 0 and 1 for constants
 
 
+@torch_defaults()
 def export_program(learner: Learner) -> torch.export.ExportedProgram:
     """The trained network alone, on the CPU and for any batch size, by `torch.export`.
 

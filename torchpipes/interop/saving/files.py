@@ -22,6 +22,7 @@ from torchpipes.interop.saving.functions import FUNCTION, PARTIAL, is_registered
 from torchpipes.interop.saving.records import RECORD, is_record_type
 from torchpipes.interop.saving.session import Session, new_session
 from torchpipes.learners.learner import Learner
+from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.fitted import FittedNetwork
 
 KIND, VERSION = "model", 1
@@ -34,6 +35,7 @@ FORMS = [*_BY_TYPE, ESTIMATOR, RECORD, FUNCTION]
 _LEFT_TO_THE_ARCHIVE = (OrderedDict, Counter, torch.nn.Parameter, torch.Size, np.bool_, np.str_)
 
 
+@torch_defaults()
 def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
     """Write a learner or a graph, trained or not, to one file that holds no code and no rows.
 
@@ -54,6 +56,7 @@ def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
         write_archive(target, KIND, VERSION, model, _describe, sealed=True, check=partial(_check, session))
 
 
+@torch_defaults()
 def load(path: str | os.PathLike[str], *, trusted: str | Iterable[str] = ()) -> Any:
     """The learner or graph that `save` wrote, on the CPU. Raises `LoadError` for a file that is not whole.
 
@@ -65,7 +68,7 @@ def load(path: str | os.PathLike[str], *, trusted: str | Iterable[str] = ()) -> 
 
 
 def _read(path: Path) -> tuple[Any, Session]:
-    with torch.inference_mode(False), new_session() as session:
+    with new_session() as session:
         model = read_archive(path, KIND, VERSION, {form.tag: form.restore for form in FORMS}, sealed=True)
     if not isinstance(model, Learner | Graph | PipeOp):
         raise LoadError(f"{path} holds a {type(model).__name__}, and not a learner or a graph.")

@@ -51,7 +51,7 @@ def _own_arguments(module: torch.nn.Module) -> dict[str, Any] | None:
     """The constructor's arguments, if the module keeps each under its name, and they make an equal one."""
     try:
         arguments = {name: getattr(module, name) for name in named_arguments(type(module))}
-        with rehearsal():
+        with rehearsal(module):
             twin = type(module)(**arguments)
     except Exception:
         return None
@@ -70,7 +70,7 @@ def _restore(kind: Any, children: Any = None, arguments: Any = None, weights: An
     if children is not None:
         return torch.nn.Sequential(OrderedDict(children))
     current.get().earn(weights)
-    with building():
+    with building(kind, arguments):
         module: torch.nn.Module = kind(**arguments)
     put_weights(module, weights)
     return module

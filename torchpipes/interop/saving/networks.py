@@ -25,8 +25,9 @@ from torchpipes.interop.saving.session import building, current
 from torchpipes.interop.saving.tasks import stand_in
 from torchpipes.learners.learner import Trained, model_op
 from torchpipes.shapes import Dim, Shape, is_known
-from torchpipes.training.fitted import FittedNetwork, evaluating
-from torchpipes.training.outputs import Decoder, main_output
+from torchpipes.training.borrowing import needed_by
+from torchpipes.training.fitted import FittedNetwork
+from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.randomness import seeded
 
 _MAX_SIZE = 2**24
@@ -63,7 +64,7 @@ def _restore_weights(tensors: dict[str, Any]) -> _Weights:
 
 def _restore_trained(model: dict[str, Any], one_module: bool, weights: _Weights, **parts: Any) -> Trained:
     trained = weights.trained = Trained(**parts)
-    with building():
+    with building(trained.graph):
         recipe = _recipe(trained)
         network = recipe.layers[0].build() if one_module else recipe.build()
     put_weights(network, weights.tensors)
@@ -142,7 +143,7 @@ def _probe(outline: Outline | None, scale: float, generator: torch.Generator) ->
 def _output(network: torch.nn.Module, inputs: list[torch.Tensor]) -> torch.Tensor | None:
     """None if the network does not take these made-up inputs."""
     try:
-        with seeded(0), evaluating(network):
+        with seeded(0, borrowing=needed_by(network)), evaluating(network):
             return main_output(network(*(tensor.clone() for tensor in inputs)))
     except Exception:
         return None

@@ -59,10 +59,10 @@ def new_session() -> Iterator[Session]:
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def building(*code: object) -> Iterator[None]:
     """A block in which modules are built for stored weights. It leaves the random state alone."""
     try:
-        with rehearsal(), _Thrift():
+        with rehearsal(*code), _Thrift():
             yield
     finally:
         if (refusal := current.get().refusal) is not None:  # a layer may have taken it for an error of its own

@@ -63,8 +63,9 @@ class _ModuleLearner(Preset):
             raise ParamError(f"{self.id}: each of ingress_tokens must end in an ingress op.")
         return replace(job, recipe=_WholeNetwork(job.recipe.layers[0], job.recipe.input_ids)), trained
 
-    def _usable(self, task: Task) -> Task:
-        return task if self.config.ingress_tokens else super()._usable(task)
+    @property
+    def _chooses_preprocessing(self) -> bool:
+        return not self.config.ingress_tokens
 
     def _make_parts(self) -> dict[str, Any]:
         parts = super()._make_parts()

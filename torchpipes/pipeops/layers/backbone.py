@@ -13,7 +13,7 @@ from torchpipes import params
 from torchpipes.archive.trust import require_trusted
 from torchpipes.data.lazy.extras import require
 from torchpipes.data.lazy.input import LazyInput
-from torchpipes.errors import DataError, LoadError, ParamError, ShapeError, suggestion
+from torchpipes.errors import DataError, LoadError, ParamError, ShapeError, advice, suggestion
 from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import META, only_looks, rehearsal
@@ -98,10 +98,9 @@ def facts_of(name: str, size: tuple[int, int] | None = None) -> _Facts:
             try:
                 return _Facts(usual, len(mean), module.eval()(torch.zeros(1, len(mean), *size or usual)).shape[1])
             except (AssertionError, RuntimeError, ValueError) as error:
-                raise ShapeError(
-                    f'{name} cannot take images of the size {size}: {error}\nPut po("trafo_resize", size={usual}) '
-                    "before the ingress op."
-                ) from error
+                resizing = f'Put po("trafo_resize", size={usual}) before the ingress op.'
+                fix = advice(graph=resizing, preset=f"Set size={usual}.")
+                raise ShapeError(f"{name} cannot take images of the size {size}: {error}\n{fix}") from error
 
     try:
         return tried(META)

@@ -232,7 +232,7 @@ def _training_values(source: Source, task: Task) -> Any:
     recipe = Recipe({source.name: source})
     if not all(id in task.inputs for id in recipe.input_ids):
         return None
-    with rehearsal(), torch.no_grad():
+    with rehearsal(recipe), torch.no_grad():
         earlier = recipe.build().eval()
         if weights := [name for name, _ in earlier.named_parameters()]:
             raise GraphError(

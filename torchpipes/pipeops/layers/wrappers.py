@@ -41,6 +41,10 @@ class Function(torch.nn.Module):
         super().__init__()
         self.function, self.keywords = function, dict(keywords)
 
+    @property
+    def random_in_eval(self) -> bool:
+        return getattr(self.function, "random_in_eval", False)
+
     def forward(self, input: torch.Tensor) -> Any:
         return self.function(input, **self.keywords)
 

@@ -17,6 +17,7 @@ from torchpipes.data.names import free_name
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
+from torchpipes.training.randomness import generators
 
 MISSING_LEVEL = ".MISSING"
 
@@ -158,7 +159,7 @@ class ImputeSample(_Imputer):
         return Column(column.kind, values, column.levels)
 
     def _draw(self, observed: Array, count: int) -> Array:
-        return np.random.choice(observed, count)
+        return generators().numpy.choice(observed, count)
 
 
 @builtin
@@ -169,8 +170,8 @@ class ImputeHistogram(ImputeSample):
 
     def _draw(self, observed: Array, count: int) -> Array:
         heights, edges = np.histogram(observed, "sturges")
-        bins = np.random.choice(len(heights), count, p=heights / heights.sum())
-        return np.asarray(np.random.uniform(edges[bins], edges[bins + 1]).clip(observed.min(), observed.max()))
+        bins = generators().numpy.choice(len(heights), count, p=heights / heights.sum())
+        return np.asarray(generators().numpy.uniform(edges[bins], edges[bins + 1]).clip(observed.min(), observed.max()))
 
 
 def _is_missing_code(codes: Array) -> Array:

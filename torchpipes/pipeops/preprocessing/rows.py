@@ -10,6 +10,7 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.preprocessing.base import builtin
+from torchpipes.training.randomness import generators
 
 
 @builtin
@@ -40,11 +41,11 @@ class ClassBalancing(PipeOp):
         adjusted = {**groups, "upsample": sizes < wanted, "downsample": sizes > wanted}[values.adjust]
         # Whole rounds through a shuffled class come first, so that no row repeats before all are in.
         parts = [
-            np.resize(np.random.permutation(np.flatnonzero(codes == code)), wanted if is_adjusted else size)
+            np.resize(generators().numpy.permutation(np.flatnonzero(codes == code)), wanted if is_adjusted else size)
             for code, size, is_adjusted in zip(classes, sizes, adjusted, strict=True)
         ]
         positions = np.concatenate(parts)
-        return [task.take(np.random.permutation(positions) if values.shuffle else np.sort(positions))]
+        return [task.take(generators().numpy.permutation(positions) if values.shuffle else np.sort(positions))]
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
         return inputs

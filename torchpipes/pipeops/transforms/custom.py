@@ -108,7 +108,7 @@ def _tried(function: Transform, rowwise: bool, shape: Shape) -> ShapeLike:
     for stand_in in _STAND_INS:
         row = [size if is_known(size) else stand_in for size in shape[1:]]
         try:
-            with rehearsal():
+            with rehearsal(function):
                 found.append(function(torch.rand(row)).shape if rowwise else function(torch.rand(2, *row)).shape[1:])
         except Exception as error:
             raise ShapeError(f"The function fails on floats of the shape {tuple(row)}: {error}") from error

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes.data.lazy.extras import require
-from torchpipes.errors import ShapeError
+from torchpipes.errors import ShapeError, advice
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.transforms.base import PipeOpPreprocTorch, Transform
 from torchpipes.shapes import Dim, Shape, ShapeLike, Size, assert_ndim, is_known
@@ -49,7 +49,7 @@ class ImageOp(PipeOpPreprocTorch):
         if len(shape) == 3:
             raise ShapeError(
                 f"Images need the 4 axes (batch, channels, height, width), got {shape}. For gray ones, pass "
-                'array[:, None] to as_lazy_tensor, or put po("trafo_reshape") first.'
+                "array[:, None] to as_lazy_tensor" + advice(graph=', or put po("trafo_reshape") first.', preset=".")
             )
         assert_ndim(shape, min=4)
         if shape[-1] in (1, 3, 4) and all(is_known(size) and size >= _SMALLEST_SIDE for size in shape[-3:-1]):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.training.internals import count_up, fused_adam, is_step_customised, note_step
+from torchpipes.training.internals import count_up, fused_adam, is_step_customised, note_step, without_function_modes
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _LINE = 16  # values in a cache line
@@ -106,12 +106,13 @@ class DirectAdam:
 def step_together(optimizers: Sequence[DirectAdam]) -> None:
     """Update all weights that have a gradient, with one kernel call for each set of hyperparameters."""
     calls: dict[Any, _Work] = {}
-    for optimizer in optimizers:
-        for group, tensors in optimizer.counted():
-            key = _HYPERPARAMETERS(group)
-            calls[key] = group, tuple(map(add, calls[key][1], tensors)) if key in calls else tensors
-    for group, tensors in calls.values():
-        fused_adam(group, *tensors)
+    with without_function_modes():
+        for optimizer in optimizers:
+            for group, tensors in optimizer.counted():
+                key = _HYPERPARAMETERS(group)
+                calls[key] = group, tuple(map(add, calls[key][1], tensors)) if key in calls else tensors
+        for group, tensors in calls.values():
+            fused_adam(group, *tensors)
 
 
 def flat_size(weights: Iterable[Tensor]) -> int:

@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 from torchpipes.errors import TrainingError
 from torchpipes.training.batches import Update
+from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.context import Context
 from torchpipes.training.identity import difference, identity_of
 from torchpipes.training.job import Batch
 from torchpipes.training.processes import gathered
 from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.steps.plain import PlainStep
-from torchpipes.training.steps.substitutes import is_users_code
 
 
 class DistributedStep(PlainStep):

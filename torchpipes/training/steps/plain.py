@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from torchpipes.training.batches import Update
+from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
+from torchpipes.training.internals import is_step_customised, without_function_modes
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
 
@@ -101,7 +104,10 @@ class PlainStep:
             self._optimize()
 
     def _optimize(self) -> None:
-        self.ctx.optimizer.step()
+        optimizer = self.ctx.optimizer
+        may_draw = is_users_code(optimizer) or is_step_customised(optimizer)
+        with nullcontext() if may_draw else without_function_modes():
+            optimizer.step()
 
     def _again(self, update: Update) -> torch.Tensor:
         if len(update) > 1:

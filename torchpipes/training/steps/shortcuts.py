@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
-from torchpipes.training.internals import is_watched
+from torchpipes.training.internals import is_watched, without_function_modes
 from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import DirectAdam
 from torchpipes.training.steps.derivatives import Derivative
@@ -110,16 +110,18 @@ class Shortcuts:
         self, program: Program, share: Tensor, edge: Sequence[Tensor], goal: Tensor, weights: Tensor | None
     ) -> Tensor:
         """The tail's passes, and the front's backward pass. Returns the output."""
-        slopes = self.derivative.slope(program.run_forward(edge), goal)
-        if weights is not None:
-            slopes.mul_(weights.view(-1, *[1] * (slopes.ndim - 1)))
-        torch.mul(slopes, share, out=program.output_grad)
-        for call in program.backward:
-            call()
+        with without_function_modes():
+            slopes = self.derivative.slope(program.run_forward(edge), goal)
+            if weights is not None:
+                slopes.mul_(weights.view(-1, *[1] * (slopes.ndim - 1)))
+            torch.mul(slopes, share, out=program.output_grad)
+            for call in program.backward:
+                call()
+            output = program.output.clone()
         if program.input_grads:
             grads = [grad.clone() for grad in program.input_grads.values()]  # autograd may keep what it is given
             torch.autograd.backward([edge[position] for position in program.input_grads], grads)
-        return program.output.clone()
+        return output
 
     def _present_premises(self) -> list[Any]:
         network, optimizer = self.ctx.network, self.ctx.optimizer

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.hardware import prefers_onednn
 from torchpipes.training.internals import is_watched, onednn_linear
 from torchpipes.training.steps.convolutions import image_methods
@@ -44,11 +45,6 @@ class Substitutes:
     def __exit__(self, *error: object) -> None:
         for layer in self._in_use:
             vars(layer).pop("forward", None)
-
-
-def is_users_code(module: nn.Module) -> bool:
-    """Whether a module's class is neither torch's nor ours."""
-    return type(module).__module__.partition(".")[0] not in ("torch", "torchpipes")
 
 
 def _outside_users_code(network: nn.Module) -> list[nn.Module]:

@@ -1,0 +1,183 @@
+"""Whether a regression's target is standardised. What a user's loss allows is found by trying it."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchpipes.data.splits import at_most
+from torchpipes.data.task_types import TaskRegr
+from torchpipes.errors import ParamError, advice, ignoring_warnings
+from torchpipes.training.job import Job
+from torchpipes.training.losses import LossFunction
+from torchpipes.training.members import MemberLoss
+from torchpipes.training.outputs import Decoder, is_linear, is_non_negative, is_probability, main_output
+from torchpipes.training.randomness import seeded
+
+_FAR = 100  # a factor between the target and the outputs of a fresh network, which are about 1
+_MAX_TRIED_ROWS = 256
+_ERRORS = (-1, 1, -4, 4)  # in standard deviations
+
+LossAdapter = Callable[[LossFunction], LossFunction]
+
+
+def with_target_scaling(job: Job, decoder: Decoder, output: Any) -> tuple[Decoder, LossAdapter | None]:
+    """The decoder for a job's `scale_target`, given a trial output, and what then goes around the loss."""
+    wanted = job.settings.get("scale_target", False)
+    if wanted is False or not isinstance(job.train.task, TaskRegr):
+        return decoder, None
+    main, takes = main_output(output), job.loss.takes
+    standard = Decoder.standardising(job.train.target, job.train.task.weights)
+    scaled = replace(decoder, center=standard.center, scale=standard.scale)
+    ends_linearly = decoder.has_members or is_linear(main)
+    can_try = takes is None and isinstance(output, Tensor)
+    if wanted is True:
+        if reason := _against_scaling(job, main, _Trial(job, scaled) if can_try else None):
+            raise ParamError(f"scale_target cannot be True: {reason}. Leave it out.")
+        return scaled, None
+    if takes == "any_units" and ends_linearly:
+        return scaled, None
+    assert standard.center is not None and standard.scale is not None
+    size = float(standard.center.hypot(standard.scale).max())
+    began_unscaled = job.checkpoint is not None and job.checkpoint["identity"].get("scale_target") == "False"
+    if takes == "log_rates" or began_unscaled or not size or 1 / _FAR <= size <= _FAR:
+        return decoder, None
+    if can_try and ends_linearly and (units := _Trial(job, scaled).units()):
+        return scaled, units.around
+    if is_non_negative(main) and not decoder.has_members and (standard.center > 0).all():
+        divided = replace(decoder, center=0 * standard.center, scale=standard.center)  # which keeps predictions above 0
+        if takes == "any_units":
+            return divided, None
+        if can_try and (units := _Trial(job, divided).units_of_ratios()):
+            return divided, units.around
+    _warn_of_a_far_target(job, size, ends_linearly)
+    return decoder, None
+
+
+@dataclass(frozen=True)
+class _Units:
+    """From standardised values to those that a loss gets, and what its result is divided by."""
+
+    scale: Tensor
+    offset: Tensor
+    divisor: float = 1.0
+
+    def around(self, loss: LossFunction) -> LossFunction:
+        return _InUnits(loss, self)
+
+
+class _InUnits(torch.nn.Module):
+    """A loss that keeps its meaning, thresholds included, while the network works on a standardised target."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, function: LossFunction, units: _Units) -> None:
+        super().__init__()
+        self.function, self._divisor = function, units.divisor
+        self.register_buffer("scale", units.scale.float())
+        self.register_buffer("offset", units.offset.float())
+
+    def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.function(output * self.scale + self.offset, target * self.scale + self.offset) / self._divisor
+
+
+_STANDARD = _Units(*torch.tensor([1, 0], dtype=torch.float64, device="cpu"))
+
+
+class _Trial:
+    """A user's loss on some standardised targets, and outputs that are made up from them."""
+
+    def __init__(self, job: Job, decoder: Decoder) -> None:
+        assert decoder.center is not None and decoder.scale is not None
+        self._own = _Units(decoder.scale.where(decoder.scale > 0, 1), decoder.center)
+        self._target = decoder.encode(job.train.target[at_most(_MAX_TRIED_ROWS, len(job.train))])
+        with seeded(0):
+            self._loss = (job.loss.inner if isinstance(job.loss, MemberLoss) else job.loss).generate(job.train.task)
+
+    def units(self) -> _Units | None:
+        """The units to compute the loss in, if it is least where the output equals the target."""
+        centered = replace(self._own, offset=_STANDARD.offset)  # float32 is then exact enough for timestamps
+        units = centered if self._is_same_in(self._own, centered) else self._own
+        halved = (self._target - (self._own.offset / self._own.scale).float()) / 2
+        *rises, when_halved = self._rises(units, halved)
+        if _are_rises(rises) and not when_halved < 0:
+            return replace(units, divisor=sum(rises) / len(rises))  # optimizers expect gradients near 1
+        # A loss such as log(cosh(error)) overflows in the target's units, and can only be meant for standard ones.
+        return _STANDARD if self._takes_differences() and _are_rises(self._rises(_STANDARD)) else None
+
+    def units_of_ratios(self) -> _Units | None:
+        """The target's own units, if the loss prefers the mean to outputs that are many times larger or smaller."""
+        outputs = [torch.full_like(self._target, ratio) for ratio in (1, 2, _FAR**-2, _FAR**2)]
+        at_mean, doubled, *far = self._means(outputs, self._own)
+        if not all(at_mean < one < torch.inf for one in far):
+            return None
+        return replace(self._own, divisor=abs(doubled - at_mean) or 1.0)
+
+    def against_standard_units(self) -> str:
+        """What the loss would get wrong on a standardised target, if that is certain."""
+        if self._takes_differences() or self._mean(self._target, _STANDARD) is None:
+            return ""
+        if not all(rise >= 0 for rise in self._rises(_STANDARD)[:2]):
+            return "would be undefined or not least where the output equals the target, as under a log link"
+        is_relative = self._is_same_in(_STANDARD, replace(_STANDARD, scale=2 * _STANDARD.scale))
+        return "measures relative errors, which centring the target would change" if is_relative else ""
+
+    def _takes_differences(self) -> bool:
+        return self._is_same_in(_STANDARD, replace(_STANDARD, offset=_STANDARD.offset + 3))
+
+    def _is_same_in(self, first: _Units, second: _Units) -> bool:
+        outputs = [self._target.double() + error for error in _ERRORS]
+        found = [(self._mean(one, first), self._mean(one, second)) for one in outputs]
+        return all(a is not None and b is not None and abs(a - b) <= 1e-3 * min(abs(a), abs(b)) for a, b in found)
+
+    def _rises(self, units: _Units, *more: Tensor) -> list[float]:
+        """How much each error, and each further output, adds to the loss of an exact output. NaN if it fails."""
+        outputs = [self._target, *(self._target + error for error in _ERRORS), *more]
+        exact, *others = self._means(outputs, units)
+        return [other - exact for other in others]
+
+    def _means(self, outputs: list[Tensor], units: _Units) -> list[float]:
+        return [torch.nan if (mean := self._mean(one, units)) is None else mean for one in outputs]
+
+    def _mean(self, output: Tensor, units: _Units) -> float | None:
+        """None if the loss raises."""
+        given = [(one.double() * units.scale + units.offset).to(output.dtype) for one in (output, self._target)]
+        try:
+            with seeded(0), ignoring_warnings():
+                return self._loss(*given).double().mean().item()
+        except Exception:
+            return None
+
+
+def _are_rises(rises: list[float]) -> bool:
+    """Small errors may be free, but large ones must cost something."""
+    return all(0 <= rise < torch.inf for rise in rises) and min(rises[-2:]) > 0
+
+
+def _against_scaling(job: Job, output: Tensor, trial: _Trial | None) -> str:
+    if job.loss.takes == "log_rates":
+        return f"{job.loss.id} takes counts"
+    if is_non_negative(output) or is_probability(output):
+        return "the last layer gives no negative values, so no prediction could be below the target's mean"
+    reason = trial and trial.against_standard_units()
+    return f"the loss {job.loss.id} {reason}" if reason else ""
+
+
+def _warn_of_a_far_target(job: Job, size: float, ends_linearly: bool) -> None:
+    cause = (
+        f"the loss {job.loss.id} does not seem to compare one output with the target in the same units"
+        if ends_linearly
+        else "the last layer is not linear"
+    )
+    head = 'nn("head")'
+    other_fix = f", or end with {advice(graph=head, preset='a linear layer')}" if job.loss.takes == "any_units" else ""
+    warnings.warn(
+        f"The target's values are about {size:.2g} in size, which a network may learn badly. They are not scaled, "
+        f"because {cause}; predictions are the network's outputs as they are, so under a log link they are "
+        f"logarithms. Give the target in a unit that makes it about 1{other_fix}. scale_target=False turns this warning off.",
+        stacklevel=2,
+    )
