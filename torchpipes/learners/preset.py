@@ -62,6 +62,7 @@ class Preset(Learner):
 
     def _prediction_values(self) -> dict[str, Any]:
         return model_op(self._parts["training"]).prediction_values()
+
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
         with in_a_preset(self._chooses_preprocessing):
             job, trained = super().prepare(task, row_ids)

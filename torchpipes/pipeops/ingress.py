@@ -75,7 +75,8 @@ class IngressNum(PipeOpTorchIngress):
         name, shape = state["lazy_feature"], state["shape"]
         if len(shape) != 1 or shape[0] is None:
             raise ShapeError(
-                f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. {_way_to_flatten(shape)}"
+                f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. "
+                + _way_to_flatten(shape)
             )
         numbers = [other for other, kind in kinds.items() if kind in NUMBERS]
         self.state = state | {"shape": (shape[0] + len(numbers),), "numbers": numbers}

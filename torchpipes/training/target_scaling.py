@@ -178,6 +178,7 @@ def _warn_of_a_far_target(job: Job, size: float, ends_linearly: bool) -> None:
     warnings.warn(
         f"The target's values are about {size:.2g} in size, which a network may learn badly. They are not scaled, "
         f"because {cause}; predictions are the network's outputs as they are, so under a log link they are "
-        f"logarithms. Give the target in a unit that makes it about 1{other_fix}. scale_target=False turns this warning off.",
+        f"logarithms. Give the target in a unit that makes it about 1{other_fix}. "
+        "scale_target=False turns this warning off.",
         stacklevel=2,
     )
