@@ -85,7 +85,7 @@ def advice(*, graph: str, preset: str) -> str:
 class _ThreadPattern(threading.local):
     """A pattern that matches nothing, except in the thread that sets its `match`."""
 
-    match = re.compile("(?!)").match
+    match: Any = re.compile("(?!)").match
 
 
 @contextmanager

@@ -165,7 +165,7 @@ class Codebook:
         """The one level that `label` is a way to write, or else `label` itself."""
         if label not in self.codes:
             for key, levels in self._levels_by_key.items():
-                if len(found := levels.get(key(label), ())) == 1:
+                if len(found := levels.get(key(label), [])) == 1:
                     return found[0]
         return label
 

@@ -29,7 +29,8 @@ def is_one_name(names: object, available: Container[str]) -> bool:
 
 def as_names(names: Iterable[Hashable], available: Container[str] = ()) -> list[str]:
     """One or several column names as a list of texts."""
-    return [as_name(name, available) for name in ([names] if is_one_name(names, available) else names)]
+    several: Iterable[Any] = [names] if is_one_name(names, available) else names
+    return [as_name(name, available) for name in several]
 
 
 def as_trained(names: list[str], trained: Collection[str]) -> list[str]:

@@ -139,7 +139,7 @@ def _content(series: pd.Series[Any]) -> str:
         return "string" if series.notna().any() else "empty"
     cells = series.dropna().to_numpy(dtype=object)
     content = pd.api.types.infer_dtype(cells)
-    if content.startswith("mixed") and all(isinstance(one, Real | Decimal) and type(one) is not bool for one in cells):
+    if content.startswith("mixed") and all(type(one) is not bool and isinstance(one, Real | Decimal) for one in cells):
         return "floating"
     return content
 

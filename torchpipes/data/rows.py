@@ -40,7 +40,7 @@ def positions_of(rows: Any, row_ids: Array, index: pd.Index[Any], task_id: str) 
 def _labelled(labels: pd.Index[Any], index: pd.Index[Any], task_id: str) -> Array:
     """A label that several rows have must be given once for each: `index[mask]` would not tell which it means."""
     codes, distinct = index.to_flat_index().factorize(use_na_sentinel=False)
-    wanted = distinct.get_indexer(labels.to_flat_index())
+    wanted = pd.Index(distinct).get_indexer(labels.to_flat_index())
     if (wanted < 0).any():
         raise DataError(
             f"The task {task_id!r} has no rows with the index labels {listing(labels[wanted < 0].tolist())}. "

@@ -119,11 +119,13 @@ class TaskClassif(Task):
         return torch.from_numpy(self.known_class_codes())
 
     def prediction(self, output: torch.Tensor) -> PredictionClassif:
-        logits = output.double()
         if self.is_binary:
-            pair = [torch.zeros_like(logits), logits]
-            logits = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
-        return PredictionClassif(self, logits.T.softmax(dim=0).T.numpy())  # much faster along a long axis
+            pair = [torch.zeros_like(output), output]
+            output = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
+        # A softmax in place, since rows times classes can fill the memory, and along the long axis, which is faster.
+        shares = output.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        shares.sub_(shares.amax(0)).exp_()
+        return PredictionClassif(self, shares.div_(shares.sum(0)).T.numpy())
 
     def strata(self) -> Array:
         return self.class_codes()

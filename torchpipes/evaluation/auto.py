@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
-import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
@@ -19,14 +18,14 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.errors import ParamError
 from torchpipes.evaluation.bagging import Bag, Bagging
-from torchpipes.evaluation.calibration import best_factor, logits_of
 from torchpipes.evaluation.fits import Fit, Request, requests_for
 from torchpipes.learners import presets  # noqa: F401 (the registry finds all learners through this module)
-from torchpipes.learners.learner import Learner
+from torchpipes.learners.learner import Learner, model_op
 from torchpipes.learners.preset import PresetConfig
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.pipeops.model import SetLoss
 from torchpipes.registry.lookups import lrn, mlr_learners, rsmp
+from torchpipes.training.calibration import Calibration
 from torchpipes.training.settings import LAST_OF_EQUALS
 
 _FOLDS = 8
@@ -40,6 +39,7 @@ _CLOCK = "cb.lr_triangle.seconds"
 _RESTATED: dict[str, dict[str, Any]] = {
     "validate": {"default": "test", "description": 'With "test", the rows that a member leaves out pick its epoch.'},
     "measures_valid": {"description": "By default the error rate or the Brier score for classes, or else the loss."},
+    "calibrate": {"default": True, "description": "Fit a factor and intercepts to the rows that members leave out."},
 }
 
 
@@ -92,12 +92,12 @@ class Auto(Bagging):
         member = self._member_for(task)
         splits = _splits(task, member, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
         requests = requests_for(member, task, splits, seed)
-        fits = self._trained_members(requests) if limit is None else self._trained_until(start + limit, requests)
-        bag = Bag.of(task, fits)
-        return _calibrated(bag, task) if isinstance(bag.out_of_fold, ProbabilisticPrediction) else bag
+        bag = Bag.of(task, self._trained_until(start + limit, requests) if limit else self._trained_members(requests))
+        return _calibrated(bag, task) if "calibrate" in self.param_set and self.param_set["calibrate"] else bag
 
     def _member_for(self, task: Task) -> Learner:
         given = dict(self._parts[""].param_set.values)
+        given |= {"calibrate": False} if "calibrate" in given else {}  # that is done for the whole bag
         sizes = {
             name: size if (own := self.param_vals[name]) is None else own for name, size in _sized_for(task).items()
         }
@@ -197,17 +197,14 @@ def _max_one_hot(task: Task) -> int:
 
 
 def _calibrated(bag: Bag, task: Task) -> Bag:
-    """The factor goes into the heads' weights, so the members stay ordinary networks."""
-    held_out = bag.out_of_fold
-    assert held_out is not None
-    [loss] = (op._parts[""] for op in bag.members[0].graph_model.pipeops.values() if isinstance(op, SetLoss))
-    factor = best_factor(held_out, loss.row_weights(held_out.task, task))
-    with torch.no_grad():
-        for member in bag.members:
-            for weight in member.network.get_submodule("head").parameters():
-                weight.mul_(factor)
-    values = held_out.task.prediction(factor * logits_of(held_out)).values
-    return Bag(bag.members, held_out.with_values(held_out.task, values))
+    """The mean of calibrated logits is the calibrated mean, so each member gets the bag's calibration."""
+    assert isinstance(bag.out_of_fold, ProbabilisticPrediction)
+    graph = bag.members[0].graph_model
+    [loss] = (op._parts[""] for op in graph.pipeops.values() if isinstance(op, SetLoss))
+    calibration = Calibration.fitted(bag.out_of_fold, task, loss, model_op(graph).param_vals)
+    for member in bag.members:
+        member.model.calibrate(calibration)
+    return Bag(bag.members, calibration.applied_to(bag.out_of_fold), pools_logits=True)
 
 
 @mlr_learners.builtin

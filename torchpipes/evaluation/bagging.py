@@ -27,14 +27,15 @@ class Bag(NamedTuple):
 
     members: list[Learner]
     out_of_fold: Prediction | None  # a saved file holds no rows
+    pools_logits: bool = False  # and not probabilities
 
     @classmethod
     def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
         """From the finished fits of some splits."""
         predictions = [fit.prediction for fit in fits if fit.prediction is not None]
-        tested = [one.row_ids for one in predictions]
-        held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, np.concatenate(tested))))
-        values = _mean_by_row(tested, predictions, held_out.row_ids)
+        tested = np.concatenate([one.row_ids for one in predictions])
+        held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, tested)))
+        values = _mean_by_row(predictions, held_out.row_ids)
         members = [fit.learner for fit in fits if fit.learner is not None]
         return cls(members, predictions[0].with_values(held_out, values))
 
@@ -105,10 +106,15 @@ class Bagging(Wrapper):
         return fits
 
     def _predict(self, data: Any) -> Prediction:
-        first, *others = self.members
+        bag = self._fit_result()
+        first, *others = bag.members
         prediction = first.predict_newdata(data)
-        total = sum((member.predict_newdata(data).values for member in others), prediction.values)
-        return prediction.with_values(prediction.task, total / (len(others) + 1))
+        total = np.asarray(_pooled_form(prediction, bag), dtype=float)
+        prediction.values = total  # which frees the first member's
+        for member in others:
+            total += _pooled_form(member.predict_newdata(data), bag)
+        total /= len(bag.members)
+        return prediction.with_logits(total) if bag.pools_logits else prediction
 
 
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
@@ -120,8 +126,16 @@ def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
     return Bagging(learner, folds, **arguments)
 
 
-def _mean_by_row(tested: list[Array], predictions: list[Prediction], row_ids: Array) -> Array:
-    ids, values = np.concatenate(tested), np.concatenate([np.asarray(one.values) for one in predictions])
-    totals = np.zeros((ids.max() + 1, *values.shape[1:]))
-    np.add.at(totals, ids, values)
-    return np.asarray((totals[row_ids].T / np.bincount(ids)[row_ids]).T)
+def _pooled_form(prediction: Prediction, bag: Bag) -> Any:
+    return prediction.logits() if bag.pools_logits else prediction.values
+
+
+def _mean_by_row(predictions: list[Prediction], row_ids: Array) -> Array:
+    """In the order of `row_ids`, which may repeat."""
+    distinct, positions = np.unique(row_ids, return_inverse=True)
+    totals, counts = np.zeros((len(distinct), *np.shape(predictions[0].values)[1:])), np.zeros(len(distinct))
+    for one in predictions:
+        np.add.at(totals, at := np.searchsorted(distinct, one.row_ids), one.values)
+        np.add.at(counts, at, 1)
+    np.divide(totals.T, counts, out=totals.T)
+    return totals if np.array_equal(distinct, row_ids) else totals[positions]

@@ -176,6 +176,9 @@ class ModelClassif(PipeOpTorchModel):
         threshold: params.Probability | None = pydantic.Field(
             None, description="The probability from which the response is positive; by default 0.5."
         )
+        calibrate: bool = pydantic.Field(
+            False, description="Fit a factor and intercepts on the logits to the validation rows, if there are any."
+        )
 
     def _check_task(self, task: Task) -> None:
         if self.param_vals.threshold is not None and task.task_type == "classif" and task.output_dim > 1:

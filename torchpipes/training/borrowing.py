@@ -35,11 +35,8 @@ _TORCH_NAMES = {
     *("register_hook", "register_full_backward_hook", "register_post_accumulate_grad_hook"),
 }
 _TORCH_TYPES = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
-_GLOBALS: dict[int, Library] = {
-    id(one): library
-    for library, module in (("python", random), ("numpy", np.random))
-    for one in (module, module.shuffle.__self__)
-}  # type: ignore[assignment]
+_MODULES: dict[Library, Any] = {"python": random, "numpy": np.random}
+_GLOBALS = {id(one): library for library, module in _MODULES.items() for one in (module, module.shuffle.__self__)}
 _MAX_FUNCTIONS = 2000  # with more, all generators are borrowed
 _MAX_ITEMS = 1000  # of a list; a longer one holds data
 

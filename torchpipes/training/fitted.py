@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 import torch
 
-from torchpipes.data.prediction import Prediction
+from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
+from torchpipes.training.calibration import Calibration
 from torchpipes.training.context import Context
 from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.steps.inference import replayed
@@ -69,7 +70,16 @@ class FittedNetwork:
             ctx.n_threads,
         )
         fitted.held_out = ctx.held_out.prediction if ctx.held_out else None
+        if ctx.settings.get("calibrate") and ctx.task_valid is not None:
+            prediction = fitted.predict(ctx.task_valid)
+            fitted.calibrate(Calibration.fitted(prediction, ctx.task_train, ctx.job.loss, ctx.settings))
         return fitted
+
+    def calibrate(self, calibration: Calibration) -> None:
+        """Predict through this calibration from now on."""
+        self.decoder = replace(self.decoder, calibration=calibration)
+        if isinstance(self.held_out, ProbabilisticPrediction):
+            self.held_out = calibration.applied_to(self.held_out)
 
     @property
     def epochs(self) -> int:
@@ -94,8 +104,8 @@ class FittedNetwork:
         with evaluating(self.network):
             is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_PLAN * self.batch_size
             forward = replayed(self.network) if is_long else self.network
-            outputs = [self.decoder.one_a_row(task, main_output(forward(*batch))) for batch in batches]
-        return self.decoder.decode(task.without_features(), joined_outputs(outputs))
+            outputs = (self.decoder.one_a_row(task, main_output(forward(*batch))) for batch in batches)
+            return self.decoder.decode(task.without_features(), joined_outputs(list(outputs)))
 
     def _read(self, task: Task, device: torch.device) -> Iterator[Sequence[torch.Tensor]]:
         rows_per_read = self.batch_size * max(_ROWS_PER_READ // self.batch_size, 1)

@@ -105,7 +105,7 @@ def call_drawing_from(generator: torch.Generator, function: Callable[..., Any], 
 
 class _WithGenerator(TorchDispatchMode):
     def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._generator = generator
 
     @classmethod

@@ -16,6 +16,7 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ShapeError, advice
 from torchpipes.shapes import Shape, ShapeLike, is_known
+from torchpipes.training.calibration import Calibration
 from torchpipes.training.job import Job
 from torchpipes.training.members import MemberLoss, pooled
 
@@ -116,6 +117,7 @@ class Decoder:
     threshold: float | None = None
     reads: Literal["probabilities", "log_rates"] | None = None  # where the output is not what the task takes
     has_members: bool = False
+    calibration: Calibration | None = None
 
     @classmethod
     def for_job(cls, job: Job, output: torch.Tensor) -> Decoder:
@@ -173,6 +175,8 @@ class Decoder:
         elif self.reads == "probabilities":
             is_one_of_many = isinstance(task, TaskClassif) and not task.is_binary
             output = output.double().clamp(min=_TINY).log() if is_one_of_many else output.double().logit(_TINY)
+        if self.calibration is not None:
+            output = self.calibration(output)
         prediction = task.prediction(output)
         if self.threshold is not None and isinstance(prediction, ProbabilisticPrediction):
             return prediction.with_threshold(self.threshold)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from torchpipes.archive.container import replacing
+from torchpipes.data.prediction import TINY_BESIDE_ONE, TINY_SHARE
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ExportError
@@ -35,7 +36,7 @@ def write_onnx(learner: Learner, path: Path) -> None:
     if not isinstance(task, TaskClassif | TaskMultilabel | TaskRegr):
         raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
     values = dict(zip(networks, _network_values(networks, features, writer), strict=True))
-    outputs = _outputs(_combined(learner, values, writer), task, networks[0].model.decoder.threshold, writer)
+    outputs = _outputs(_combined(learner, values, task, writer), task, networks[0].model.decoder.threshold, writer)
     with replacing(path) as file:
         file.write(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
 
@@ -49,13 +50,25 @@ def _networks(learner: Learner) -> list[Learner]:
     return [learner]
 
 
-def _combined(learner: Learner, values: Mapping[Learner, str], writer: Writer) -> str:
+def _combined(learner: Learner, values: Mapping[Learner, str], task: Task, writer: Writer) -> str:
     """A learner's probabilities or values, from those of its networks."""
     learner = final_learner(learner)
     if not isinstance(learner, Bagging):
         return values[learner]
-    members = [_combined(member, values, writer) for member in learner.members]
-    return writer.node("Div", writer.node("Sum", *members), float(len(members)))
+    node, members = writer.node, [_combined(member, values, task, writer) for member in learner.members]
+
+    def mean(terms: Sequence[str]) -> str:
+        return node("Div", node("Sum", *terms), float(len(terms)))
+
+    def mean_logarithm(terms: Sequence[str], tiny: float) -> str:
+        return mean([node("Log", node("Add", one, tiny)) for one in terms])
+
+    if not learner._fit_result().pools_logits:
+        return mean(members)
+    if isinstance(task, TaskClassif):
+        return node("Softmax", mean_logarithm(members, TINY_SHARE), axis=1)
+    against = mean_logarithm([node("Sub", 1.0, one) for one in members], TINY_BESIDE_ONE)
+    return node("Sigmoid", node("Sub", mean_logarithm(members, TINY_BESIDE_ONE), against))
 
 
 def _network_values(networks: Sequence[Learner], features: Features, writer: Writer) -> Iterator[str]:

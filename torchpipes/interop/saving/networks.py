@@ -26,6 +26,7 @@ from torchpipes.interop.saving.tasks import stand_in
 from torchpipes.learners.learner import Trained, model_op
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.training.borrowing import needed_by
+from torchpipes.training.calibration import Calibration
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.randomness import seeded
@@ -160,4 +161,5 @@ FORMS = [
     Form("trained", Trained, _describe_trained, _restore_trained),
     Form("weights", _Weights, _describe_weights, _restore_weights),
     Form("decoder", Decoder, record_fields, Decoder),
+    Form("calibration", Calibration, record_fields, Calibration),
 ]

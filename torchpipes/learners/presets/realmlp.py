@@ -72,7 +72,7 @@ class ClassifRealMlp(_RealMlp):
     """A perceptron with numeric embeddings and a tuned training recipe, for classification, from a raw frame."""
 
     default_id = "classif.realmlp"
-    training_defaults = _TRAINING | {"opt.lr": 0.04, "loss.label_smoothing": 0.1} | _BY_ERROR_RATE
+    training_defaults = _TRAINING | {"opt.lr": 0.04, "loss.label_smoothing": 0.1, "calibrate": True} | _BY_ERROR_RATE
     default_search_space = _SEARCH_SPACE | {"loss.label_smoothing": to_tune([0.0, 0.1])}
     Params = _Params
 

@@ -159,7 +159,7 @@ class ImputeSample(_Imputer):
         return Column(column.kind, values, column.levels)
 
     def _draw(self, observed: Array, count: int) -> Array:
-        return generators().numpy.choice(observed, count)
+        return np.asarray(generators().numpy.choice(observed, count))
 
 
 @builtin
