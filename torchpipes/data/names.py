@@ -1,6 +1,7 @@
 """Column names: the text for one that a user gives, and a free one for a column that we make."""
 
 from collections.abc import Collection, Container, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
