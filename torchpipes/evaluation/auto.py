@@ -12,7 +12,6 @@ from torchpipes import params
 from torchpipes.data.column import Array
 from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.measures import as_measures
-from torchpipes.data.prediction import ProbabilisticPrediction
 from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
@@ -25,7 +24,7 @@ from torchpipes.learners.preset import PresetConfig
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.pipeops.model import SetLoss
 from torchpipes.registry.lookups import lrn, mlr_learners, rsmp
-from torchpipes.training.calibration import Calibration
+from torchpipes.training.calibration import Calibrator
 from torchpipes.training.settings import LAST_OF_EQUALS
 
 _FOLDS = 8
@@ -197,14 +196,17 @@ def _max_one_hot(task: Task) -> int:
 
 
 def _calibrated(bag: Bag, task: Task) -> Bag:
-    """The mean of calibrated logits is the calibrated mean, so each member gets the bag's calibration."""
-    assert isinstance(bag.out_of_fold, ProbabilisticPrediction)
-    graph = bag.members[0].graph_model
+    """First the members, all alike, on the rows that they left out. Then their mean."""
+    members, held_out, graph = bag.members, bag.out_of_fold, bag.members[0].graph_model
+    assert held_out is not None
     [loss] = (op._parts[""] for op in graph.pipeops.values() if isinstance(op, SetLoss))
-    calibration = Calibration.fitted(bag.out_of_fold, task, loss, model_op(graph).param_vals)
-    for member in bag.members:
+    calibrator = Calibrator(task, loss, model_op(graph).param_vals)
+    calibration = calibrator.for_network(held_out)
+    for member in members:
         member.model.calibrate(calibration)
-    return Bag(bag.members, calibration.applied_to(bag.out_of_fold), pools_logits=True)
+    held_out.values = held_out.logits()  # which frees the probabilities
+    held_out = calibration.prediction(held_out, held_out.values)
+    return Bag(members, held_out, calibrator.for_mean_of([member.predict for member in members]))
 
 
 @mlr_learners.builtin

@@ -20,6 +20,7 @@ from torchpipes.learners.learner import Learner
 from torchpipes.learners.wrapper import Wrapper
 from torchpipes.params.schema import format_values
 from torchpipes.registry.lookups import rsmp
+from torchpipes.training.calibration import Calibration
 
 
 class Bag(NamedTuple):
@@ -27,7 +28,7 @@ class Bag(NamedTuple):
 
     members: list[Learner]
     out_of_fold: Prediction | None  # a saved file holds no rows
-    pools_logits: bool = False  # and not probabilities
+    calibration: Calibration | None = None  # of the members' mean logits; without one, their values are averaged
 
     @classmethod
     def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
@@ -114,7 +115,7 @@ class Bagging(Wrapper):
         for member in others:
             total += _pooled_form(member.predict_newdata(data), bag)
         total /= len(bag.members)
-        return prediction.with_logits(total) if bag.pools_logits else prediction
+        return prediction if bag.calibration is None else bag.calibration.prediction(prediction, total)
 
 
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
@@ -127,7 +128,7 @@ def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
 
 
 def _pooled_form(prediction: Prediction, bag: Bag) -> Any:
-    return prediction.logits() if bag.pools_logits else prediction.values
+    return prediction.values if bag.calibration is None else prediction.logits()
 
 
 def _mean_by_row(predictions: list[Prediction], row_ids: Array) -> Array:

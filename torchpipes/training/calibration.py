@@ -1,14 +1,15 @@
-"""Calibration: a factor and intercepts on the logits, fitted to predictions for held-out rows."""
+"""Calibration: a factor and intercepts on the logits, for one network or for the mean of several."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from torchpipes.data.column import Array
-from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
+from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
@@ -17,6 +18,7 @@ from torchpipes.training.losses import CrossEntropy, TorchLoss
 from torchpipes.training.members import MemberLoss
 
 _MAX_VALUES = 2**19
+_MAX_ROWS_TO_PREDICT = 2**14
 _SPREAD_OF_A_CLASS = 0.2  # the prior's, for a class's own intercept; with more, a few rows a class give noise
 
 
@@ -27,57 +29,81 @@ class Calibration:
     factor: float
     intercepts: torch.Tensor
 
-    @classmethod
-    def fitted(cls, held_out: Prediction, task: Task, loss: TorchLoss, settings: ParamVals) -> Calibration:
-        """The one with the least log loss, for a fit on `task`. It keeps any tilt that the user gave to the classes."""
-        assert isinstance(held_out, ProbabilisticPrediction)
-        loss = loss.inner if isinstance(loss, MemberLoss) else loss
-        weights = loss.row_weights(held_out.task, task)
-        weights = np.ones(len(held_out)) if weights is None or not weights.any() else weights / weights.mean()
-        rows = at_most(_MAX_VALUES // held_out.values.shape[1], len(held_out))
-        sample = held_out.with_values(held_out.task.take(rows), held_out.values[rows])
-        may_shift = isinstance(loss, CrossEntropy) and settings.sampler is None and settings.batch_sampler is None
-        factor, intercepts = _least_log_loss(sample, weights[rows], may_shift)
-        return cls(factor, torch.tensor(intercepts, dtype=torch.float32))
-
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         return torch.add(self.intercepts, logits, alpha=self.factor)
 
-    def applied_to(self, prediction: ProbabilisticPrediction) -> ProbabilisticPrediction:
-        """What the prediction would have been with this calibration."""
-        logits = torch.from_numpy(prediction.logits()).mul_(self.factor).add_(self.intercepts)
-        return prediction.with_logits(logits.numpy())
+    def prediction(self, like: Prediction, logits: Array) -> Prediction:
+        """The calibrated prediction for the rows of another. It overwrites `logits`."""
+        return like.with_logits(torch.from_numpy(logits).mul_(self.factor).add_(self.intercepts).numpy())
 
 
-def _least_log_loss(sample: ProbabilisticPrediction, weights: Array, may_shift: bool) -> tuple[float, Array]:
-    """The factor works on the distance from the classes' base rates, and a second one on the base rates."""
-    from scipy.optimize import minimize
-    from scipy.special import expit, log_expit, log_softmax
+class Calibrator:
+    """Finds calibrations for fits on `task`. They keep any tilt that the user's loss or sampler gave to the classes."""
 
-    logits, target = np.nan_to_num(sample.logits()), sample.task.encode_target().numpy()
-    has_rivals = isinstance(sample.task, TaskClassif) and not sample.task.is_binary
-    if target.ndim == 1:
-        target = target[:, None] == np.arange(logits.shape[1])
-    totals = weights @ target + 0.5
-    base = np.log(totals / (totals.mean() if has_rivals else weights.sum() + 1 - totals)) * may_shift
-    logits -= base
-    # Normal priors around no change, since a few rows that are all right would ask for certainty.
-    spreads = np.array([1, 1, *[_SPREAD_OF_A_CLASS * may_shift] * len(base)])
+    def __init__(self, task: Task, loss: TorchLoss, settings: ParamVals) -> None:
+        self._task, self._loss = task, loss.inner if isinstance(loss, MemberLoss) else loss
+        self._has_softmax = isinstance(task, TaskClassif) and not task.is_binary
+        self._may_shift = isinstance(self._loss, CrossEntropy) and not (settings.sampler or settings.batch_sampler)
 
-    def loss_and_gradient(standardised: Array) -> tuple[float, Array]:
-        log_factor, more_base, own = np.split(standardised * spreads, [1, 2])
-        scaled = np.exp(log_factor) * logits
-        output = scaled + (1 + more_base) * base + own
-        if has_rivals:
-            logarithms = log_softmax(output, axis=1)
-            losses, errors = -target.astype(float) * logarithms, np.exp(logarithms) - target
-        else:
-            losses, errors = (1.0 - target) * output - log_expit(output), expit(output) - target
-        by_class = weights @ errors
-        gradient = np.array([(weights @ (errors * scaled)).sum(), by_class @ base, *by_class])
-        return (weights @ losses).sum() + standardised @ standardised / 2, gradient * spreads + standardised
+    def for_network(self, held_out: Prediction) -> Calibration:
+        """The one with the least log loss on rows that the network did not train on."""
+        rows = at_most(_MAX_VALUES // self._task.output_dim, len(held_out))
+        sample = held_out.with_values(held_out.task.take(rows), held_out.values[rows])
+        target = sample.task.encode_target().numpy()
+        target = target[:, None] == np.arange(self._task.output_dim) if target.ndim == 1 else target
+        return self._least_log_loss(sample.task, sample.logits(), target.astype(float))
 
-    bounds = [(-3, 3)] + [(None, None)] * (len(spreads) - 1)
-    best = minimize(loss_and_gradient, np.zeros(len(spreads)), jac=True, method="L-BFGS-B", bounds=bounds).x * spreads
-    factor = float(np.exp(best[0]))
-    return factor, (1 + best[1] - factor) * base + best[2:]
+    def for_mean_of(self, members: Sequence[Callable[[Task], Prediction]]) -> Calibration:
+        """For the mean of calibrated members' logits, of which no row was held out from all.
+
+        Averaging narrows the logits and lowers a rare class's probability. This restores the members' spread and mean.
+        """
+        n_rows = min(_MAX_VALUES // self._task.output_dim, _MAX_ROWS_TO_PREDICT)
+        sample = self._task.take(at_most(n_rows, self._task.nrow))
+        sizes = sample.class_totals() if self._has_softmax and isinstance(sample, TaskClassif) else None
+        sums = np.zeros((3, sample.nrow, sample.output_dim))
+        for predict in members:
+            logits = predict(sample).logits()
+            probabilities = self._probabilities(logits)
+            if self._has_softmax:
+                logits -= np.average(logits, 1, sizes)[:, None]
+            sums += logits, logits**2, probabilities
+        logits, squares, probabilities = np.nan_to_num(sums / len(members))
+        of_mean, around_mean = (
+            np.average(one, weights=sizes) for one in (logits.var(0), (squares - logits**2).mean(0))
+        )
+        factor = np.sqrt(np.clip(1 + around_mean / of_mean, 1, len(members))) if of_mean else 1.0
+        return self._least_log_loss(sample, logits, probabilities, float(factor))
+
+    def _probabilities(self, logits: Array) -> Array:
+        output = torch.from_numpy(logits)
+        return (output.softmax(1) if self._has_softmax else output.sigmoid()).numpy()
+
+    def _least_log_loss(self, rows: Task, logits: Array, target: Array, factor: float | None = None) -> Calibration:
+        """The factor works on the distance from the classes' base rates, and a second one on the base rates."""
+        from scipy.optimize import minimize
+        from scipy.special import log_expit, log_softmax
+
+        weights = self._loss.row_weights(rows, self._task)
+        weights = np.ones(len(target)) if weights is None or not weights.any() else weights / weights.mean()
+        totals = weights @ target + 0.5
+        base = np.log(totals / (totals.mean() if self._has_softmax else weights.sum() + 1 - totals)) * self._may_shift
+        distances = (factor or 1) * (np.nan_to_num(logits) - base)
+        # Normal priors around no change, since a few rows that are all right would ask for certainty.
+        spreads = np.array([factor is None, 1, *[_SPREAD_OF_A_CLASS * self._may_shift] * len(base)])
+
+        def loss_and_gradient(standardised: Array) -> tuple[float, Array]:
+            log_factor, more_base, own = np.split(standardised * spreads, [1, 2])
+            scaled = np.exp(log_factor) * distances
+            output = scaled + (1 + more_base) * base + own
+            logarithms = log_softmax(output, axis=1) if self._has_softmax else log_expit(output)
+            losses = -target * logarithms if self._has_softmax else (1 - target) * output - logarithms
+            errors = np.exp(logarithms) - target
+            by_class = weights @ errors
+            gradient = np.array([(weights @ (errors * scaled)).sum(), by_class @ base, *by_class])
+            return (weights @ losses).sum() + standardised @ standardised / 2, gradient * spreads + standardised
+
+        bounds = [(-4, 4)] + [(None, None)] * (len(spreads) - 1)
+        best = minimize(loss_and_gradient, 0 * spreads, jac=True, method="L-BFGS-B", bounds=bounds).x * spreads
+        factor = (factor or 1) * float(np.exp(best[0]))
+        return Calibration(factor, torch.tensor((1 + best[1] - factor) * base + best[2:], dtype=torch.float32))

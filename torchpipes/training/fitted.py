@@ -11,10 +11,10 @@ from typing import Any
 import pandas as pd
 import torch
 
-from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
+from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
-from torchpipes.training.calibration import Calibration
+from torchpipes.training.calibration import Calibration, Calibrator
 from torchpipes.training.context import Context
 from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.steps.inference import replayed
@@ -71,15 +71,15 @@ class FittedNetwork:
         )
         fitted.held_out = ctx.held_out.prediction if ctx.held_out else None
         if ctx.settings.get("calibrate") and ctx.task_valid is not None:
-            prediction = fitted.predict(ctx.task_valid)
-            fitted.calibrate(Calibration.fitted(prediction, ctx.task_train, ctx.job.loss, ctx.settings))
+            calibrator = Calibrator(ctx.task_train, ctx.job.loss, ctx.settings)
+            fitted.calibrate(calibrator.for_network(fitted.predict(ctx.task_valid)))
         return fitted
 
     def calibrate(self, calibration: Calibration) -> None:
         """Predict through this calibration from now on."""
         self.decoder = replace(self.decoder, calibration=calibration)
-        if isinstance(self.held_out, ProbabilisticPrediction):
-            self.held_out = calibration.applied_to(self.held_out)
+        if self.held_out is not None:
+            self.held_out = calibration.prediction(self.held_out, self.held_out.logits())
 
     @property
     def epochs(self) -> int:

@@ -63,12 +63,17 @@ def _combined(learner: Learner, values: Mapping[Learner, str], task: Task, write
     def mean_logarithm(terms: Sequence[str], tiny: float) -> str:
         return mean([node("Log", node("Add", one, tiny)) for one in terms])
 
-    if not learner._fit_result().pools_logits:
+    if (calibration := learner._fit_result().calibration) is None:
         return mean(members)
+    intercepts = calibration.intercepts.double().numpy()
     if isinstance(task, TaskClassif):
-        return node("Softmax", mean_logarithm(members, TINY_SHARE), axis=1)
-    against = mean_logarithm([node("Sub", 1.0, one) for one in members], TINY_BESIDE_ONE)
-    return node("Sigmoid", node("Sub", mean_logarithm(members, TINY_BESIDE_ONE), against))
+        intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
+        logits = mean_logarithm(members, TINY_SHARE)
+    else:
+        against = mean_logarithm([node("Sub", 1.0, one) for one in members], TINY_BESIDE_ONE)
+        logits = node("Sub", mean_logarithm(members, TINY_BESIDE_ONE), against)
+    logits = node("Add", node("Mul", logits, calibration.factor), intercepts)
+    return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
 
 
 def _network_values(networks: Sequence[Learner], features: Features, writer: Writer) -> Iterator[str]:
