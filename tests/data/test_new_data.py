@@ -117,7 +117,7 @@ def test_mostly_unknown_labels_are_named_once_also_after_loading(tmp_path):
     ],
 )
 def test_new_labels_that_are_to_be_expected_raise_no_alarm(trained, new):
-    learner = tp.as_learner(Ridge()).train(regr_task(x=trained))
+    learner = tp.as_learner(Ridge(), preprocess=tp.ppl("robustify")).train(regr_task(x=trained))
     with warnings.catch_warnings(action="error"):
         learner.predict_newdata({"x": new})
 

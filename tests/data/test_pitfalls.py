@@ -184,7 +184,7 @@ def test_a_graph_without_imputation_names_the_unusable_columns(value, message):
         linear().train(tp.as_task_regr(frame, "y")).predict_newdata(faulty)
 
 
-@pytest.mark.parametrize(("column", "fix"), [("city", "encode"), ("day", "datefeatures")])
+@pytest.mark.parametrize(("column", "fix"), [("city", "encode"), ("day", "robustify")])
 def test_a_feature_that_no_ingress_op_takes_is_named(column, fix):
     with pytest.raises(tp.DataError, match=f"{column}.*{fix}"):
         linear().train(tp.as_task_regr(mixed_frame()[["visits", column, "y"]], "y"))
@@ -257,7 +257,7 @@ def test_validation_rows_do_not_reach_the_preprocessing(fit):
     other, _ = learner.prepare(fit.task(extreme))
     for ours, theirs in zip(job.train.inputs, other.train.inputs, strict=True):
         assert_array_equal(ours, theirs)
-    assert other.valid.inputs[0].max() > 1e4
+    assert other.valid.inputs[0].max() > 2 * job.valid.inputs[0].max()
 
 
 def test_a_frame_sorted_by_class_trains_well():

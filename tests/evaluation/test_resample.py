@@ -14,6 +14,7 @@ from sklearn.svm import LinearSVC
 
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, fragile, small
+from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.evaluation import fits, runner
 
 FEATURES = IRIS.data(cols=IRIS.feature_names)
@@ -186,7 +187,7 @@ def test_a_bag_averages_its_members_and_predicts_out_of_fold(rows):
     bag = tp.bagging(small(seed=4), folds=3, repeats=2).train(IRIS, rows)
     each = np.array([member.predict(IRIS).values for member in bag.members])
     np.testing.assert_allclose(bag.predict(IRIS).values, each.mean(axis=0))
-    splits = tp.rsmp("repeated_cv", folds=3, repeats=2).split(IRIS.filter(rows), 4)
+    splits = InnerSplits(IRIS.filter(rows)).of(tp.rsmp("repeated_cv", folds=3, repeats=2), 4)
     wanted = [each[[row in split.test for split in splits], row].mean(axis=0) for row in rows]
     np.testing.assert_allclose(bag.oof_prediction.values, wanted, atol=1e-6)
     assert bag.oof_prediction.row_ids.tolist() == rows.tolist()

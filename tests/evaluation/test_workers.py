@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import joblib
@@ -36,10 +37,10 @@ def test_threads_as_workers_give_the_same_results_also_when_nested():
 def test_workers_share_the_threads(monkeypatch):
     counts = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
-    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(workers, "using_threads", lambda count: nullcontext(counts.append(count)))
     with joblib.parallel_config(backend="threading"):
         assert dict(workers.on_workers(abs, [-1, -2, -3, -4], 4)) == {0: 1, 1: 2, 2: 3, 3: 4}
-    assert counts[::2] == [2] * 4
+    assert counts == [2] * 4
 
 
 def test_only_the_piece_that_kills_its_worker_fails(monkeypatch):
@@ -50,5 +51,5 @@ def test_only_the_piece_that_kills_its_worker_fails(monkeypatch):
         for position, result in workers.on_workers(lambda piece: piece or os._exit(1), [0, 1, 3], 2):
             results[position] = Fit.failed(result).error if isinstance(result, Exception) else result
     finally:
-        get_reusable_executor().shutdown()
+        get_reusable_executor(reuse=True).shutdown()
     assert (type(results[0]).__name__, results[1], results[2]) == ("TerminatedWorkerError", 1, 3)

@@ -110,7 +110,7 @@ def test_whole_numbers_do_not_pass_for_the_bytes_of_training():
     pixels = np.full((6, 2), 51, np.uint8)
     learner = learner_of(po("trafo_nop"), epochs=1).train(task_of(pixels))
     assert learner.predict(task_of(pixels / np.float32(255))).prob.equals(learner.predict(task_of(pixels)).prob)
-    with pytest.raises(tp.DataError, match=r"row 100 of 'x' holds torch\.int64 values.*uint8"):
+    with pytest.raises(tp.DataError, match=r"row 100 of 'x' holds torch\.int64 values.*bytes"):
         learner.predict(task_of(pixels.tolist()))
 
 

@@ -12,6 +12,7 @@ import torchpipes as tp
 from tests.steps.fits import assert_matches_plain, assert_same_fit, fit, hidden, make_task
 from torchpipes import nn, po, t_clbk, t_loss, t_opt
 from torchpipes.training import hardware
+from torchpipes.training.randomness import generators
 from torchpipes.training.steps.masks import Masks
 
 SGD = t_opt("sgd", lr=0.05, momentum=0.5)
@@ -315,7 +316,10 @@ def test_masks_keep_the_right_share_at_the_right_scale(p, shape):
 
 @pytest.mark.parametrize("after", [None, nn("mish")], ids=["replayed", "under autograd"])
 def test_dropout_matches_the_plain_step_given_the_same_masks(after, monkeypatch):
-    monkeypatch.setattr(Masks, "next", lambda self, p, shape: torch.nn.functional.dropout(torch.ones(shape), p))
+    def as_in_torch(self, p, shape):
+        return torch.empty(shape).bernoulli_(1 - p, generator=generators().torch) / (1 - p)
+
+    monkeypatch.setattr(Masks, "next", as_in_torch)
     assert_matches_plain(hidden() >> nn("dropout", p=0.3) >> after, optimizer=SGD, validate=0.2)
 
 

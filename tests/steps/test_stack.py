@@ -80,7 +80,11 @@ def test_a_member_that_diverges_harms_no_other():
 
 
 def test_a_users_random_layer_draws_from_its_members_own_seed():
-    noise = nn("fn", lambda x: x + torch.randn_like(x), shapes_out=lambda shapes_in: shapes_in)
+    def noisy(x):
+        return x + torch.randn_like(x)
+
+    noisy.random_in_eval = True
+    noise = nn("fn", noisy, shapes_out=lambda shapes_in: shapes_in)
     assert_stack_equals_single_fits([job(hidden() >> noise, rows=38 + seed, seed=seed) for seed in (1, 2, 3)])
 
 

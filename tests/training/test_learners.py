@@ -43,7 +43,7 @@ def test_defaults(kind):
     made = {"graph": around(nn("head")), "mlp": lrn("classif.mlp"), "module": lrn("classif.module", Net)}[kind]
     job, _ = made.prepare(task_of())
     assert (job.loss.id, job.optimizer.id, job.settings.batch_size) == ("cross_entropy", "adam", None)
-    assert job.settings.epochs == (1 if kind == "graph" else 100)
+    assert job.settings.epochs == {"graph": 1, "mlp": 200, "module": 100}[kind]
 
 
 @pytest.mark.parametrize(("n", "size"), [(40, 32), (2047, 32), (2048, 64), (4096, 128), (20_000, 256)])

@@ -85,7 +85,13 @@ DEEP = nn("linear", out_features=4) >> nn("relu") >> HEAD
 
 @pytest.mark.parametrize(
     ("layers", "loss"),
-    [(HEAD, torch.nn.MSELoss()), (HEAD, torch.nn.L1Loss), (HEAD, F.mse_loss), ([HEAD, DEEP] >> nn("merge_sum"), "mse")],
+    [
+        (HEAD, torch.nn.MSELoss()),
+        (HEAD, torch.nn.L1Loss),
+        (HEAD, F.mse_loss),
+        (HEAD, torch.nn.HuberLoss()),
+        ([HEAD, DEEP] >> nn("merge_sum"), "mse"),
+    ],
 )
 def test_a_far_target_is_scaled(layers, loss):
     assert_allclose(trained(layers, far_task(), loss=loss).predict(far_task()).values, 1e6, rtol=0.2)
@@ -94,7 +100,7 @@ def test_a_far_target_is_scaled(layers, loss):
 @pytest.mark.parametrize(
     ("layers", "loss", "fix"),
     [
-        (HEAD, torch.nn.HuberLoss(), "Pass scale_target=True"),
+        (HEAD, lambda output, target: output.exp() - target * output, "under a log link"),
         ([HEAD, HEAD >> nn("relu")] >> nn("merge_sum"), "mse", "last layer is not linear"),
     ],
 )

@@ -37,7 +37,7 @@ def test_the_defaults_reach_the_job_but_do_not_count_as_set():
     assert (job.loss.param_vals.label_smoothing, job.callbacks[0].param_vals.step_size) == (0.2, 7)
     assert dict(learner.train(task_of()).param_set.values) == {"seed": 1}
     assert (learner.param_set["opt.lr"], learner.param_set.table().default["epochs"]) == (0.5, "2")
-    assert tp.lrn("classif.mlp").param_set["epochs"] == 100
+    assert tp.lrn("classif.mlp").param_set["epochs"] == 200
 
 
 def test_a_value_overrides_a_default_until_it_is_unset():

@@ -8,6 +8,7 @@ import numpy as np
 from torchpipes.data.column import NUMBERS, Column
 from torchpipes.data.copies import first_equal_rows, target_codes
 from torchpipes.data.task import Task
+from torchpipes.errors import DataError, listing
 
 _NEARLY_ALL = 0.95
 _MIN_ROWS = 20
@@ -28,6 +29,11 @@ def without_identifiers(task: Task) -> Task:
     if task.has_chosen_features:
         return task
     found = identifiers(task)
+    if found and len(found) == len(task.columns):
+        raise DataError(
+            f"There is nothing to learn from: the only features, {listing(found)}, look like identifiers of the rows. "
+            "If they are more than that, name them in the task's features=."
+        )
     return task.select(name for name in task.columns if name not in found)._with(left_out=tuple(found))
 
 

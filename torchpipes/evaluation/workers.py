@@ -14,7 +14,7 @@ from torchpipes.training.hardware import using_threads
 T = TypeVar("T")
 R = TypeVar("R")
 
-_ONE_AT_A_TIME = threading.Lock()  # fits seed the global generators, which the threads of a worker share
+_ONE_AT_A_TIME = threading.Lock()  # a fit has a worker's cores to itself, also if the worker has several threads
 _this_thread = threading.local()
 
 

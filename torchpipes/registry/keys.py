@@ -35,6 +35,7 @@ OpKey = Literal[
     "nop",
     "pca",
     "preproc_torch",
+    "respace",
     "scale",
     "scaleiqr",
     "scalequantile",

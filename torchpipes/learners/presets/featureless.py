@@ -31,6 +31,9 @@ def task_output_shape(shapes_in: Shapes, task: Task) -> list[tuple[object, ...]]
 
 
 class _Featureless(Preset):
+    def _usable(self, task: Task) -> Task:
+        return task
+
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         constant = nn("module", _constant, shapes_out=task_output_shape, id="constant")
         return po("select", selector=selector_none()) >> po("torch_ingress_num") >> constant
