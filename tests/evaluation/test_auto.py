@@ -9,7 +9,6 @@ import torchpipes as tp
 from tests.training.test_tabular_presets import raw_frame, task_for
 from torchpipes import lrn, nn, po, t_clbk, tsk
 from torchpipes.evaluation import auto, runner
-from torchpipes.evaluation.calibration import best_factor, logits_of
 from torchpipes.training.callbacks import triangle
 
 RNG = np.random.default_rng(0)
@@ -46,36 +45,6 @@ def test_thirty_raw_rows_suffice_with_no_argument(kind):
     assert learner.predict_newdata(new).score("regr.rsq" if kind == "regr" else "classif.acc") > 0.75
     assert [member.model.step for member in learner.members] == ["stacked: 8 members"] * 8
     assert len(learner.oof_prediction) == 30
-
-
-@pytest.mark.parametrize("kind", TASKS)
-def test_the_factor_undoes_overconfidence(kind):
-    task, logits = TASKS[kind]
-    prediction = task.prediction(torch.tensor(3 * logits))
-    np.testing.assert_allclose(task.prediction(logits_of(prediction)).values, prediction.values, atol=1e-9)
-    assert best_factor(prediction) == pytest.approx(1 / 3, rel=0.12)
-
-
-def test_the_factor_follows_row_weights_and_stays_modest_on_a_few_rows_that_are_all_right():
-    frame = pd.DataFrame({"x": X[:20, 0], "y": [False, True] * 10, "w": [0] * 4 + [1] * 16})
-    logits = torch.tensor([[1.0], [-1.0]] * 2 + [[-1.0], [1.0]] * 8)
-    prediction = tp.as_task_classif(frame, "y").prediction(logits)
-    assert best_factor(prediction) < 1.5 < best_factor(prediction, frame["w"].to_numpy(float)) < 5
-
-
-@pytest.mark.parametrize("kind", TASKS)
-def test_the_members_are_calibrated_as_the_held_out_prediction_is(kind):
-    task = TASKS[kind][0].filter(range(160))
-    learner = quick(n_members=1).train(task)
-    held_out = learner.oof_prediction
-    assert len(held_out) == 20
-    np.testing.assert_allclose(learner.predict(task, held_out.row_ids).values, held_out.values, atol=1e-5)
-
-
-def test_calibration_raises_the_confidence_of_members_that_have_hardly_learned():
-    learner = quick(n_members=8, opt__lr=0.004, epochs=4).train(tsk("iris"))
-    before = np.mean([member.history["valid.loss"].min() for member in learner.members])
-    assert learner.oof_prediction.score("classif.logloss") < 0.9 * before
 
 
 def test_a_seed_fixes_the_result_and_generous_time_changes_nothing():
@@ -176,13 +145,6 @@ def test_a_constant_target_is_predicted_exactly():
     assert values[:, 0] == pytest.approx(1e-6, rel=1e-6) and values[:, 1].std() > 0.01
 
 
-def test_calibration_counts_the_rows_as_the_loss_does():
-    frame = FRAME[:160].assign(y=LOGISTIC[:160, 0], w=np.where(LOGISTIC[:160, 0], 20.0, 1.0))
-    by_row = quick(loss__class_weight=1.0).train(tp.as_task_classif(frame, "y", weights="w"))
-    by_class = quick(loss__class_weight=20.0).train(tp.as_task_classif(frame.drop(columns="w"), "y"))
-    np.testing.assert_allclose(by_class.oof_prediction.values, by_row.oof_prediction.values, atol=1e-5)
-
-
 def test_parameters_and_printing_show_what_is_used():
     learner = lrn("classif.auto", epochs=1, n_members=2, seed=1)
     assert [learner.param_set[name] for name in ("neurons", "batch_size", "validate")] == [None, None, "test"]
@@ -225,3 +187,27 @@ def test_a_stack_shows_one_bar(capsys):
 def test_one_stack_starts_no_workers(monkeypatch):
     monkeypatch.delattr(runner, "on_workers")
     assert len(quick(n_jobs=2).train(tsk("iris")).members) == 2
+
+
+def test_the_held_out_prediction_for_noise_is_no_better_than_chance():
+    def auc(seed):
+        rng = np.random.default_rng(seed)
+        task = tp.as_task_classif(pd.DataFrame(rng.normal(size=(160, 5))).assign(y=np.arange(160) % 2), "y")
+        learner = quick(n_members=8, epochs=24, eval_freq=1, seed=seed, batch_size=160, opt__lr=0.3).train(task)
+        return learner.oof_prediction.score("classif.auc")
+
+    assert np.mean([auc(seed) for seed in range(4)]) < 0.55  # the epochs that those rows choose give 0.6
+
+
+def test_there_are_no_more_folds_than_the_rarest_class_can_score():
+    task = tp.as_task_classif(FRAME[:100].assign(y=np.arange(100) < 3), "y")
+    learner = quick(n_members=6, epochs=1, measures_valid="classif.auc").train(task)
+    assert len(learner.members) == 6 and len(learner.oof_prediction) == 100
+
+
+def test_many_categories_are_embedded_and_a_few_are_one_hot():
+    def max_one_hot(n_columns):
+        frame = pd.DataFrame(RNG.integers(0, 50, (500, n_columns))).astype("category").assign(y=X[:500, 0])
+        return lrn("regr.auto")._member_for(tp.as_task_regr(frame, "y")).param_set["max_one_hot"]
+
+    assert max_one_hot(40) <= 50 < max_one_hot(5)

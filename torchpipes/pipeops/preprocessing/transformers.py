@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt
 from torchpipes import params
 from torchpipes.data.column import NUMBERS, Array, Column
 from torchpipes.data.frames import as_frame
+from torchpipes.data.inner_splits import original_ids
 from torchpipes.data.inputs import Input
 from torchpipes.data.names import as_names, free_names
 from torchpipes.data.reading import read_column, read_column_like
@@ -77,6 +78,14 @@ def _unfitted(transformer: Any) -> Any:
     return sklearn.base.clone(transformer)
 
 
+def _needs_target(transformer: Any) -> bool:
+    from sklearn.base import BaseEstimator
+    from sklearn.utils import get_tags
+
+    parts = (transformer, *transformer.get_params().values())
+    return any(get_tags(one).target_tags.required for one in parts if isinstance(one, BaseEstimator))
+
+
 @builtin
 class SklearnTransformer(PipeOpPreprocess):
     """Any scikit-learn transformer: `po("sklearn", PowerTransformer(), affect_columns=["income"])`.
@@ -95,6 +104,11 @@ class SklearnTransformer(PipeOpPreprocess):
     def _fit(self, task: Task) -> Any:
         changed = {name: value for name, value in self.param_set.values.items() if name != "affect_columns"}
         return _unfitted(self.config.transformer).set_params(**changed)
+
+    def _applied(self, task: Task, is_training: bool) -> Task:
+        if not (is_training and _needs_target(self.config.transformer)):
+            return super()._applied(task, is_training)
+        return super()._applied(task._with(_row_ids=original_ids(task)), is_training)._with(_row_ids=task.row_ids)
 
     def _replacements(self, task: Task, is_training: bool) -> Mapping[str, Mapping[str, Column]]:
         transformer, rows, copies = self.state["learned"], task, None
