@@ -54,7 +54,7 @@ def test_rows_that_repeat_by_nature_are_split_like_any(n_columns, n_values, nois
     [
         ("id", range(100), True),
         ("CustomerID", RNG.permutation(10**6)[:100], True),
-        ("Unnamed: 0", range(100), True),
+        ("row_number", range(100), True),
         ("token", [f"x{n:04}" for n in range(100)], True),
         ("shop_id", np.arange(100) % 10, False),
         ("day", range(100), False),
@@ -85,7 +85,7 @@ def test_a_model_without_its_identifier_saves_and_has_importances(tmp_path):
     tp.save(lrn("regr.mlp", epochs=1).train(task), tmp_path / "model.zip")
     loaded = tp.load(tmp_path / "model.zip")
     assert "left out" in repr(loaded) and len(loaded.predict_newdata(FRAME)) == 100
-    assert not np.any(tp.permutation_importance(loaded, task, seed=1).loc["id"])
+    assert not np.any(tp.permutation_importance(loaded, task, seed=1).table.loc["id"])
 
 
 def test_identifiers_alone_are_refused():

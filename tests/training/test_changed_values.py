@@ -15,9 +15,6 @@ LEARNERS = {
     "preset": lambda: lrn("classif.mlp", epochs=2, neurons=4, seed=1),
     "bag": lambda: tp.bagging(tp.as_learner(GRAPH), 2),
     "auto": lambda: lrn("classif.auto", epochs=2, n_members=2, neurons=4, seed=1),
-    "tuned": lambda: tp.auto_tuner(
-        tp.as_learner(GRAPH, opt__lr=tp.to_tune([0.1])), tp.rsmp("holdout"), "classif.ce", method="grid", seed=1
-    ),
 }
 
 

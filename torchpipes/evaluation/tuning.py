@@ -226,7 +226,8 @@ def _report_failures(records: list[Record], first_error: Exception | None) -> No
 
 def _follows_validation(learner: Learner) -> bool:
     ops = [op for op in learner.graph.pipeops.values() if isinstance(op, SetCallbacks)]
-    return any(callback.needs_validation for op in ops for callback in op.callbacks)
+    calibrates = learner.param_set.get_values().get("calibrate", False)
+    return calibrates or any(callback.needs_validation for op in ops for callback in op.callbacks)
 
 
 def _result(records: list[Record], space: SearchSpace, measures: list[Measure], seed: int) -> TuneResult:
@@ -253,7 +254,7 @@ def _result(records: list[Record], space: SearchSpace, measures: list[Measure], 
     scores = archive[measures[0].id]
     best = int(scores.argmin() if measures[0].minimize else scores.argmax())
     learner = space.learner_with(values[best])
-    if space.stops_early:  # the epochs are known now, so all rows can train, unless a schedule needs some
+    if space.stops_early:  # the epochs are known now, so all rows can train, unless a schedule or the like needs some
         if not _follows_validation(learner):
             learner.configure(validate=None, patience=0, measures_valid=())
         elif learner.validate == "test":

@@ -44,10 +44,13 @@ class _LearnerEstimator(BaseEstimator):  # type: ignore[misc]
         return {**{name.replace(".", "__"): value for name, value in nested.items()}, **super().get_params(deep=False)}
 
     def set_params(self, **values: Any) -> Self:
-        """Set parameters by the names of `get_params`. The learner's go to a copy of it."""
+        """Set parameters by the names of `get_params`. The learner's go to a copy of it, and of `learner_`."""
+        is_same_model = self.__sklearn_is_fitted__() and values.get("learner", self.learner) is self.learner
         super().set_params(**{name: values.pop(name) for name in _OWN_PARAMETERS if name in values})
         if values:
             self.learner = self.learner.clone(param_vals=values)
+            if is_same_model:  # a threshold applies at once
+                self.learner_ = self.learner_.clone(param_vals=values)
         return self
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
