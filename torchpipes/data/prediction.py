@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torchpipes.data.task_types import TaskClassif
     from torchpipes.figures import Figure
 
-# Added to a probability before its logarithm is taken. Beside 1, a float has no room for the smaller one.
+# The least probabilities whose logarithms are taken. Beside 1, a float has no room for the smaller one.
 TINY_SHARE, TINY_BESIDE_ONE = 1e-300, 1e-15
 
 
@@ -185,8 +185,9 @@ class PredictionClassif(ProbabilisticPrediction):
         return super().with_threshold(threshold)
 
     def logits(self) -> Array:
-        logarithms: Array = self.values + TINY_SHARE
-        np.log(logarithms, out=logarithms)
+        with np.errstate(divide="ignore"):
+            logarithms: Array = np.log(self.values, out=np.empty_like(self.values, np.float32))
+        logarithms.clip(np.log(TINY_SHARE), out=logarithms)
         positive = self.task.positive_code
         return logarithms[:, [positive]] - logarithms[:, [1 - positive]] if self.task.is_binary else logarithms
 

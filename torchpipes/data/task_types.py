@@ -122,8 +122,9 @@ class TaskClassif(Task):
         if self.is_binary:
             pair = [torch.zeros_like(output), output]
             output = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
-        # A softmax in place, since rows times classes can fill the memory, and along the long axis, which is faster.
-        shares = output.T.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        # A softmax in place, since rows times classes can fill the memory. A few classes are faster as long rows.
+        layout = torch.contiguous_format if len(self._classes) < 32 else torch.preserve_format
+        shares = output.T.to(torch.float64, memory_format=layout, copy=True)
         shares.sub_(shares.amax(0)).exp_()
         return PredictionClassif(self, shares.div_(shares.sum(0)).T.numpy())
 

@@ -32,13 +32,12 @@ class Bag(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
-        """From the finished fits of some splits."""
+        """From the finished fits of some splits. It takes their predictions away, which may fill the memory."""
         predictions = [fit.prediction for fit in fits if fit.prediction is not None]
+        members = [fit.learner for fit in fits if fit.learner is not None]
         tested = np.concatenate([one.row_ids for one in predictions])
         held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, tested)))
-        values = _mean_by_row(predictions, held_out.row_ids)
-        members = [fit.learner for fit in fits if fit.learner is not None]
-        return cls(members, predictions[0].with_values(held_out, values))
+        return cls(members, predictions[0].with_values(held_out, _mean_by_row(predictions, held_out.row_ids)))
 
 
 class Bagging(Wrapper):
@@ -110,8 +109,7 @@ class Bagging(Wrapper):
         bag = self._fit_result()
         first, *others = bag.members
         prediction = first.predict_newdata(data)
-        total = np.asarray(_pooled_form(prediction, bag), dtype=float)
-        prediction.values = total  # which frees the first member's
+        total = prediction.values = _pooled_form(prediction, bag)  # which frees the first member's values
         for member in others:
             total += _pooled_form(member.predict_newdata(data), bag)
         total /= len(bag.members)
@@ -128,7 +126,7 @@ def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
 
 
 def _pooled_form(prediction: Prediction, bag: Bag) -> Any:
-    return prediction.values if bag.calibration is None else prediction.logits()
+    return np.asarray(prediction.values, float) if bag.calibration is None else prediction.logits()
 
 
 def _mean_by_row(predictions: list[Prediction], row_ids: Array) -> Array:
@@ -138,5 +136,6 @@ def _mean_by_row(predictions: list[Prediction], row_ids: Array) -> Array:
     for one in predictions:
         np.add.at(totals, at := np.searchsorted(distinct, one.row_ids), one.values)
         np.add.at(counts, at, 1)
+        one.values = None
     np.divide(totals.T, counts, out=totals.T)
     return totals if np.array_equal(distinct, row_ids) else totals[positions]

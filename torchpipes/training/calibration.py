@@ -49,9 +49,11 @@ class Calibrator:
         """The one with the least log loss on rows that the network did not train on."""
         rows = at_most(_MAX_VALUES // self._task.output_dim, len(held_out))
         sample = held_out.with_values(held_out.task.take(rows), held_out.values[rows])
-        target = sample.task.encode_target().numpy()
-        target = target[:, None] == np.arange(self._task.output_dim) if target.ndim == 1 else target
-        return self._least_log_loss(sample.task, sample.logits(), target.astype(float))
+        target, weights = sample.task.encode_target().numpy(), self._weights(sample.task)
+        if target.ndim == 1:  # weighted to the true classes' shares, or intercepts would learn the sample's
+            weights *= (self._shares(self._task) / self._shares(sample.task))[target]
+            target = target[:, None] == np.arange(self._task.output_dim)
+        return self._least_log_loss(sample.logits(), target.astype(float), weights)
 
     def for_mean_of(self, members: Sequence[Callable[[Task], Prediction]]) -> Calibration:
         """For the mean of calibrated members' logits, of which no row was held out from all.
@@ -60,10 +62,10 @@ class Calibrator:
         """
         n_rows = min(_MAX_VALUES // self._task.output_dim, _MAX_ROWS_TO_PREDICT)
         sample = self._task.take(at_most(n_rows, self._task.nrow))
-        sizes = sample.class_totals() if self._has_softmax and isinstance(sample, TaskClassif) else None
+        sizes = self._shares(self._task) if self._has_softmax else None
         sums = np.zeros((3, sample.nrow, sample.output_dim))
         for predict in members:
-            logits = predict(sample).logits()
+            logits = predict(sample).logits().astype(float)
             probabilities = self._probabilities(logits)
             if self._has_softmax:
                 logits -= np.average(logits, 1, sizes)[:, None]
@@ -73,21 +75,29 @@ class Calibrator:
             np.average(one, weights=sizes) for one in (logits.var(0), (squares - logits**2).mean(0))
         )
         factor = np.sqrt(np.clip(1 + around_mean / of_mean, 1, len(members))) if of_mean else 1.0
-        return self._least_log_loss(sample, logits, probabilities, float(factor))
+        return self._least_log_loss(logits, probabilities, self._weights(sample), float(factor))
+
+    def _weights(self, rows: Task) -> Array:
+        weights = self._loss.row_weights(rows, self._task)
+        return np.ones(rows.nrow) if weights is None or not weights.any() else weights / weights.mean()
+
+    def _shares(self, rows: Task) -> Array:
+        """The base rate of each output's class or label, never quite 0 or 1."""
+        target, weights = rows.encode_target().numpy(), self._weights(rows)
+        totals = np.bincount(target, weights, rows.output_dim) if target.ndim == 1 else weights @ target
+        return np.asarray((totals + 0.1) / (rows.nrow + 0.2))
 
     def _probabilities(self, logits: Array) -> Array:
         output = torch.from_numpy(logits)
         return (output.softmax(1) if self._has_softmax else output.sigmoid()).numpy()
 
-    def _least_log_loss(self, rows: Task, logits: Array, target: Array, factor: float | None = None) -> Calibration:
+    def _least_log_loss(self, logits: Array, target: Array, weights: Array, factor: float | None = None) -> Calibration:
         """The factor works on the distance from the classes' base rates, and a second one on the base rates."""
         from scipy.optimize import minimize
         from scipy.special import log_expit, log_softmax
 
-        weights = self._loss.row_weights(rows, self._task)
-        weights = np.ones(len(target)) if weights is None or not weights.any() else weights / weights.mean()
-        totals = weights @ target + 0.5
-        base = np.log(totals / (totals.mean() if self._has_softmax else weights.sum() + 1 - totals)) * self._may_shift
+        shares = self._shares(self._task)
+        base = np.log(shares / (shares.mean() if self._has_softmax else 1 - shares)) * self._may_shift
         distances = (factor or 1) * (np.nan_to_num(logits) - base)
         # Normal priors around no change, since a few rows that are all right would ask for certainty.
         spreads = np.array([factor is None, 1, *[_SPREAD_OF_A_CLASS * self._may_shift] * len(base)])

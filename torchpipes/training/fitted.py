@@ -69,7 +69,8 @@ class FittedNetwork:
             ctx.step_description,
             ctx.n_threads,
         )
-        fitted.held_out = ctx.held_out.prediction if ctx.held_out else None
+        if ctx.held_out:  # moved, since a context lives until the garbage collector runs
+            fitted.held_out, ctx.held_out = ctx.held_out.prediction, None
         if ctx.settings.get("calibrate") and ctx.task_valid is not None:
             calibrator = Calibrator(ctx.task_train, ctx.job.loss, ctx.settings)
             fitted.calibrate(calibrator.for_network(fitted.predict(ctx.task_valid)))
