@@ -34,13 +34,14 @@ def other_tool(path):
     database.engine.dispose()
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the file has a digest of Python 3.11's bytecode")
 def test_a_version_1_storage_continues_and_learns_the_closure(path):
     shutil.copy(Path(__file__).with_name("search_v1.db"), path)
+    with pytest.warns(UserWarning, match="knows 'learner' only by a checksum"):  # of Python 3.11's bytecode
+        scores = version_1_search(path, 3).archive["regr.mae"].tolist()
+    assert len(scores) == 3 and scores[:2] == [1.8095720819792032, 2.0693832874610125]
+    assert len(version_1_search(path, 3).archive) == 3
     with pytest.raises(tp.ParamError, match="differs in 'learner'"):
         version_1_search(path, 3, width=4)
-    scores = version_1_search(path, 3).archive["regr.mae"].tolist()
-    assert len(scores) == 3 and scores[:2] == [1.8095720819792032, 2.0693832874610125]
     with pytest.raises(tp.ParamError, match=r"fn\.factor was 2, not 5"):
         version_1_search(path, 3, factor=5)
 

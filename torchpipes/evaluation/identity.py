@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -42,9 +43,18 @@ class SearchIdentity:
 
     def difference(self, stored_digests: dict[str, str], stored_description: Description) -> str | None:
         """How a storage's search differs from this one, if it does."""
-        parts = {name: part for name, part in (self.data | self.code).items() if name in stored_digests}
-        if changed := [name for name, digest in digests(**parts).items() if digest != stored_digests[name]]:
-            return f"it differs in {listing(changed)}"
+        known = self.data if stored_description else self.data | self.code
+        parts = {name: part for name, part in known.items() if name in stored_digests}
+        changed = [name for name, digest in digests(**parts).items() if digest != stored_digests[name]]
+        if certain := [name for name in changed if name in self.data or not _has_bytecode(parts[name])]:
+            return f"it differs in {listing(certain)}"
+        if changed:
+            warnings.warn(
+                f"This storage of version 0.1 knows {listing(changed)} only by a checksum of compiled code, which "
+                "differs now, as it does in every other Python version. The search goes on as if nothing else had "
+                "changed. If something has, its scores do not compare: use a new path.",
+                stacklevel=2,
+            )
         for name in self.code:
             if found := contradiction(stored_description, self._description_of(name)):
                 return f"it differs in {name!r}, as {found}"
@@ -59,6 +69,10 @@ def _graph_or_task(value: Any) -> Node | None:
         ops = {f".{id}": op for id, op in value.pipeops.items()}
         return Node("a graph", {" (wiring)": sorted(map(repr, value.edges)), " (ops)": sorted(ops), **ops})
     return Node("a task", {" (data)": digests(task=value)["task"]}) if isinstance(value, Task) else None
+
+
+def _has_bytecode(value: Any) -> bool:
+    return isinstance(value, CodeType) or any(map(_has_bytecode, _parts(value) or ()))
 
 
 def _hashed(value: Array | torch.Tensor) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 
@@ -26,7 +25,7 @@ def is_installed(module_name: str) -> bool:
 
 def instructions_of(code: CodeType) -> list[Any]:
     """The code as plain data, without its name, docstring and line numbers."""
-    return [(one.opname, _argument(one, code)) for one in _instructions(code)]
+    return [(one.opname, _argument(one.argval)) for one in _instructions(code)]
 
 
 def values_read_by(function: FunctionType) -> dict[str, Any]:
@@ -70,9 +69,7 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
-def _argument(instruction: dis.Instruction, code: CodeType) -> Any:
-    # In Python 3.11, `argval` lacks the names of a call's keyword arguments.
-    value = code.co_consts[instruction.arg or 0] if instruction.opcode in dis.hasconst else instruction.argval
+def _argument(value: Any) -> Any:
     if isinstance(value, CodeType):
         return instructions_of(value)
     return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
@@ -82,7 +79,7 @@ def _narrowed(name: str, value: Any, rest: Sequence[dis.Instruction]) -> tuple[s
     """Follow the attributes and constant keys that the next instructions take from a value."""
     while len(rest) > 1:
         first, second = rest[:2]
-        is_attribute = first.opname in _ATTRIBUTE_LOADS
+        is_attribute = first.opname == "LOAD_ATTR"
         if isinstance(value, dict) and is_attribute and first.argval == "get" and _is_key(second, value):
             name, value, rest = f"{name}[{second.argval!r}]", value[second.argval], rest[2:]
         elif isinstance(value, dict) and _is_key(first, value) and _is_subscript(second):
