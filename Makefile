@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python examples/iris.py
 
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 # The vision tests, and those that depend most on torch's internals, on the newest torch.
 test-vision: .venv-vision/installed

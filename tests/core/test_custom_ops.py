@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pydantic
 import pytest
@@ -288,3 +289,19 @@ def test_a_harmful_change_in_place_is_caught_in_training(body):
 def test_a_harmless_change_in_place_trains_as_its_copying_twin_does():
     bodies = [linear(4) >> nn("identity") >> op for op in (in_place(), custom(lambda _, x: x * 2))]
     assert_close(*(support.classifier(body).train(tsk("iris")).network.state_dict() for body in bodies))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_an_annotation_may_name_what_only_type_checkers_import():
+    class Scaled(torch.nn.Module):
+        def __init__(self, factor: Factor | None = 2, times: int = 1):  # noqa: F821
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, x: Tensor) -> Tensor:  # noqa: F821
+            return self.factor * x
+
+    op = tp.pipeop_torch("scaled", Scaled)
+    assert op(factor=3).param_vals.factor == 3
+    with pytest.raises(tp.ParamError, match="times"):
+        op(times="twice")

@@ -125,8 +125,8 @@ def test_splits_in_time_and_by_hand(resampling, group, wanted):
 
 def test_an_estimator_predicts_as_it_does_alone_also_without_a_class():
     rows, pipeline = np.arange(50, 150), make_pipeline(StandardScaler(), LogisticRegression())
-    learner = tp.as_learner(pipeline, logisticregression__C=0.1).train(IRIS, rows)
-    pipeline.set_params(logisticregression__C=0.1).fit(FEATURES.iloc[rows], IRIS.truth(rows))
+    learner = tp.as_learner(pipeline, logisticregression__fit_intercept=False).train(IRIS, rows)
+    pipeline.set_params(logisticregression__fit_intercept=False).fit(FEATURES.iloc[rows], IRIS.truth(rows))
     found = pickle.loads(pickle.dumps(learner)).predict_newdata(FEATURES).values
     np.testing.assert_allclose(found, np.c_[np.zeros(150), pipeline.predict_proba(FEATURES)])
 

@@ -1,4 +1,3 @@
-import itertools
 import threading
 
 import pytest
@@ -25,7 +24,7 @@ def op_of(forward, rule=same, make_weight=lambda: torch.nn.Parameter(torch.ones(
 
 
 def faulty_ops():
-    shared, counter, lock = torch.nn.Parameter(torch.ones(())), itertools.count(1), threading.Lock()
+    shared, counter, lock = torch.nn.Parameter(torch.ones(())), iter(range(1, 10**6)), threading.Lock()
 
     def halved(shapes_in):
         return [(shapes_in[0][0], shapes_in[0][1] // 2, 4)]

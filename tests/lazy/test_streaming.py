@@ -17,6 +17,11 @@ from torchpipes.training import job
 VALUES = values_of()
 
 
+def running_workers():
+    """Without joblib's, which other tests leave for reuse."""
+    return [one for one in multiprocessing.active_children() if not one.name.startswith("Loky")]
+
+
 class Noisy(Counting):
     def __getitem__(self, number):
         return super().__getitem__(number)[0] + np.random.normal(size=3).astype(np.float32)
@@ -32,7 +37,7 @@ def test_a_lazy_column_trains_as_the_same_numbers_in_a_table_do(step, options):
     assert_same_weights(learner, expected)
     np.testing.assert_allclose(learner.history, expected.history, rtol=1e-5)
     np.testing.assert_allclose(learner.predict(task).prob, expected.predict(table).prob, rtol=1e-5)
-    assert not multiprocessing.active_children()
+    assert not running_workers()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +189,7 @@ def test_an_unreadable_item_is_named(options):
     message = "The row 117 of 'x' cannot be read from item 17 of the Counting. OSError: bad sector$"
     with pytest.raises(tp.DataError, match=message):
         learner_of(**options).train(task_of(Counting(VALUES, broken=17)))
-    assert not multiprocessing.active_children()
+    assert not running_workers()
 
 
 def test_faulty_images_are_named(tmp_path):

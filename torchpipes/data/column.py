@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,8 @@ from torchpipes.data.labels import canonical, spelling, types_of
 if TYPE_CHECKING:
     from torchpipes.data.lazy.loader import Loader
 
-Array: TypeAlias = NDArray[Any]
-Kind: TypeAlias = Literal["numeric", "integer", "logical", "factor", "ordered", "date", "lazy_tensor"]
+type Array = NDArray[Any]
+type Kind = Literal["numeric", "integer", "logical", "factor", "ordered", "date", "lazy_tensor"]
 
 NUMBERS: tuple[Kind, ...] = ("numeric", "integer")
 CATEGORIES: tuple[Kind, ...] = ("logical", "factor", "ordered")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -15,7 +14,7 @@ import torch
 from torchpipes import params
 from torchpipes.data.column import ALL
 from torchpipes.errors import DataError, ParamError, ignoring_warnings, listing
-from torchpipes.params.signature import named_arguments
+from torchpipes.params.signature import named_arguments, signature_of
 from torchpipes.registry.lookups import mlr_measures, msr
 
 if TYPE_CHECKING:
@@ -84,7 +83,7 @@ class MetricMeasure(Measure):
         for_two_classes = [("average", "binary", "macro")]
         if task.task_type == "classif":
             for_two_classes.append(("multi_class", "raise", "ovr"))
-        options = inspect.signature(self.config.metric).parameters
+        options = signature_of(self.config.metric).parameters
         for name, default, fix in for_two_classes:
             if task.output_dim > 1 and name in options and options[name].default == default:
                 raise ParamError(

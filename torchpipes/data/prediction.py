@@ -188,8 +188,9 @@ class PredictionClassif(ProbabilisticPrediction):
         with np.errstate(divide="ignore"):
             logarithms: Array = np.log(self.values, out=np.empty_like(self.values, np.float32))
         logarithms.clip(np.log(TINY_SHARE), out=logarithms)
-        positive = self.task.positive_code
-        return logarithms[:, [positive]] - logarithms[:, [1 - positive]] if self.task.is_binary else logarithms
+        if not self.task.is_binary:
+            return logarithms
+        return np.diff(logarithms if self.task.positive_code else logarithms[:, ::-1])
 
     def one_against_rest(self) -> dict[Any, tuple[Array, Array]]:
         """For the positive class, or for each true one of more: which rows have it, and its probabilities."""

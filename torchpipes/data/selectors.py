@@ -117,8 +117,8 @@ def selector_type(types: str | Iterable[str]) -> Selector:
     """Features of these types: numeric, integer, logical, factor, ordered, date or lazy_tensor."""
     kinds = tuple(as_names(types))
     for kind in kinds:
-        if kind not in get_args(Kind):
-            raise ParamError(f"There is no feature type {kind!r}. {suggestion(kind, get_args(Kind))}")
+        if kind not in get_args(Kind.__value__):
+            raise ParamError(f"There is no feature type {kind!r}. {suggestion(kind, get_args(Kind.__value__))}")
     return Selector("type", (kinds,))
 
 

@@ -121,7 +121,8 @@ def _find_idle(part: Any, value_of: Callable[[PipeOp, str], Any], idle: set[Conf
 def _axis(token: TuneToken, resolution: int) -> list[Any]:
     if token.levels:
         return list(range(len(token.levels)))
-    points = (np.geomspace if token.logscale else np.linspace)(token.lower, token.upper, resolution).tolist()
+    spaced: Any = np.geomspace if token.logscale else np.linspace
+    points = spaced(token.lower, token.upper, resolution).tolist()
     return list(dict.fromkeys(map(round, points) if token.is_integer else points))
 
 

@@ -3,16 +3,12 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import joblib
 import torch
 
 from torchpipes.errors import ParamError
 from torchpipes.training.hardware import using_threads
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _ONE_AT_A_TIME = threading.Lock()  # a fit has a worker's cores to itself, also if the worker has several threads
 _this_thread = threading.local()
@@ -25,7 +21,7 @@ def worker_count(n_jobs: int) -> int:
     return 1 if n_jobs == 1 or getattr(_this_thread, "is_worker", False) else int(joblib.effective_n_jobs(n_jobs))
 
 
-def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iterator[tuple[int, R | Exception]]:
+def on_workers[T, R](work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iterator[tuple[int, R | Exception]]:
     """Each piece's position and result, as they finish. A piece that kills its worker gets an exception."""
     n_workers = max(min(worker_count(n_jobs), len(pieces)), 1)
     n_threads = max(torch.get_num_threads() // n_workers, 1)
@@ -54,7 +50,7 @@ def on_workers(work: Callable[[T], R], pieces: Sequence[T], n_jobs: int) -> Iter
             yield position, alone(position)
 
 
-def _in_worker(work: Callable[[T], R], piece: T, position: int, n_threads: int) -> tuple[int, R]:
+def _in_worker[T, R](work: Callable[[T], R], piece: T, position: int, n_threads: int) -> tuple[int, R]:
     with _ONE_AT_A_TIME, using_threads(min(n_threads, torch.get_num_threads())):
         _this_thread.is_worker = True
         try:

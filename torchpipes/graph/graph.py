@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError, listing, suggestion
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
     from torchpipes.figures import Figure
 
-GraphLike: TypeAlias = "Chainable | Sequence[GraphLike] | Mapping[str, GraphLike] | None"
+type GraphLike = "Chainable | Sequence[GraphLike] | Mapping[str, GraphLike] | None"
 
 
 class Graph(Chainable):

@@ -24,7 +24,8 @@ class _ParamsMeta(ModelMetaclass):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # A parameter may be called `validate` or `copy`: we never call those methods of the model.
         with ignoring_warnings("Field name .* shadows an attribute"):
-            return super().__new__(cls, *args, **kwargs)
+            # Or pydantic would keep this frame's variables, which cannot be pickled.
+            return super().__new__(cls, *args, **{"__pydantic_reset_parent_namespace__": False, **kwargs})
 
 
 class Params(pydantic.BaseModel, metaclass=_ParamsMeta):

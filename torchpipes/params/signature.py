@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection
 from functools import lru_cache
-from typing import Any, Optional
+from typing import Any, ForwardRef, Optional, get_args
 
 import pydantic
 
@@ -12,9 +12,18 @@ from torchpipes.errors import ParamError
 from torchpipes.params.schema import Params
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, where an annotation may name what is imported only for type checkers."""
+    if sys.version_info < (3, 14):  # the Python of the GPU tests
+        return inspect.signature(function)
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
 def named_arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The arguments of a class or function, less `*args` and `**kwargs`."""
-    arguments = inspect.signature(function).parameters
+    arguments = signature_of(function).parameters
     return {name: p for name, p in arguments.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
@@ -44,8 +53,12 @@ def params_from_signature(
     return pydantic.create_model("Params", __base__=base, **fields)
 
 
+def _has_unknown_name(annotation: Any) -> bool:
+    return isinstance(annotation, ForwardRef) or any(map(_has_unknown_name, get_args(annotation)))
+
+
 def _annotation(argument: inspect.Parameter, function: Callable[..., Any]) -> Any:
-    if argument.annotation is argument.empty:
+    if argument.annotation is argument.empty or _has_unknown_name(argument.annotation):
         return Any
     if not isinstance(argument.annotation, str):
         return argument.annotation

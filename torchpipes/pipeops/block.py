@@ -1,6 +1,5 @@
 """A graph that is repeated."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import reduce
 from numbers import Integral
@@ -16,7 +15,7 @@ from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.graph import Graph, as_graph
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.wiring import End
-from torchpipes.params.signature import named_arguments
+from torchpipes.params.signature import named_arguments, signature_of
 from torchpipes.registry.lookups import mlr_pipeops
 
 _MAX_OPS = 1_000_000
@@ -121,7 +120,7 @@ def _call_trafo(trafo: Callable[..., Any], **offered: Any) -> Any:
     declared = named_arguments(trafo)
     if not declared:
         return trafo(*offered.values())
-    call = inspect.signature(trafo).bind_partial()
+    call = signature_of(trafo).bind_partial()
     for (name, argument), by_position in zip(declared.items(), offered.values(), strict=False):
         if name in offered or argument.default is argument.empty:
             call.arguments[name] = offered.get(name, by_position)

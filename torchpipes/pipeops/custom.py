@@ -1,12 +1,11 @@
 """`pipeop_torch`: an op from a torch module and, if wanted, a shape rule."""
 
 import copyreg
-import inspect
 import pickle
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import cloudpickle
 import torch
@@ -17,10 +16,9 @@ from torchpipes.errors import GraphError, ParamError, listing
 from torchpipes.graph.channel import VARARG, channel_names
 from torchpipes.graph.ids import valid_id
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
-from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature
+from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature, signature_of
 from torchpipes.shapes import Shapes
 
-T = TypeVar("T")
 Channels = int | str | Sequence[str]
 SUPPLIED = ("shapes_in", "task")  # arguments of a module that come from the graph
 
@@ -111,7 +109,7 @@ def input_channels(id: str, module: Any, given: Channels | None) -> tuple[str, .
     """The input channels, checked against `forward`."""
     if not hasattr(module, "forward"):  # a function that returns a module
         return _channels(id, "input", 1 if given is None else given)
-    arguments = list(inspect.signature(module.forward).parameters.values())[isinstance(module, type) :]
+    arguments = list(signature_of(module.forward).parameters.values())[isinstance(module, type) :]
     if by_keyword := [p.name for p in arguments if p.kind is p.KEYWORD_ONLY and p.default is p.empty]:
         raise GraphError(f"{id}: tensors go to forward by position, but it needs {listing(by_keyword)} by keyword.")
     positional = [p for p in arguments if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
@@ -149,7 +147,7 @@ def _required(function: Callable[..., Any]) -> list[str]:
 
 
 def _takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    return any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
 
 
 def _is_off_by_default(function: Callable[..., Any], name: str) -> bool:
@@ -178,7 +176,7 @@ class _MadeClass(type):
 _made_classes: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-def made_class(
+def made_class[T](
     name: str, base: type[T], namespace: dict[str, Any], maker: Any, arguments: tuple[Any, ...], options: dict[str, Any]
 ) -> type[T]:
     """A subclass of `base` that pickles as `maker(*arguments, **options)`."""

@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchpipes.errors import RegistryError, suggestion
 
 if TYPE_CHECKING:
     import pandas as pd
 
-T = TypeVar("T")
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
-class Registry(Generic[T]):
+class Registry[T]:
     """Maps keys to classes or functions that make a fresh object on each look-up.
 
     A package adds keys through entry points in the group `torchpipes.<name>`. The user's keys

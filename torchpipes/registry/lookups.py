@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from torchpipes.errors import RegistryError
 from torchpipes.registry.dictionary import Registry
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from torchpipes.training.losses import TorchLoss
     from torchpipes.training.optimizers import TorchOptimizer
 
-T = TypeVar("T", bound="Configurable")
 
 mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
@@ -105,7 +104,9 @@ def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
     return _fetch(mlr3torch_callbacks, key, (), kwargs)
 
 
-def _fetch(registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = "") -> T:
+def _fetch[T: "Configurable"](
+    registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = ""
+) -> T:
     if not isinstance(key, str):
         if args or not registry.could_make(key):
             raise RegistryError(f"Expected a key of the {registry.name}, or one to copy, got {key!r}.")
@@ -119,7 +120,7 @@ def _fetch(registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: d
     return made
 
 
-def _plural(lookup: Callable[..., T]) -> Callable[..., list[T]]:
+def _plural[T: "Configurable"](lookup: Callable[..., T]) -> Callable[..., list[T]]:
     def fetch_all(keys: Iterable[str] | Mapping[str, str], /, **kwargs: Any) -> list[T]:
         """One object for each key, all with the same arguments. A dict's keys become the ids."""
         if isinstance(keys, Mapping):

@@ -7,14 +7,14 @@ import operator
 import uuid
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Any, NoReturn, TypeAlias, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import sympy
 from sympy.printing.str import StrPrinter
 
 from torchpipes.errors import ShapeError
 
-Size: TypeAlias = "int | Dim"
+type Size = "int | Dim"
 
 _ANONYMOUS = "?"  # starts the name of a symbol that the user did not name
 _MAX_TEXT = 200

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from torchpipes.errors import ShapeError, suggestion
 from torchpipes.shapes.dim import BatchSymbol, Dim, Size, parse_size, substitute
@@ -12,7 +12,7 @@ from torchpipes.shapes.dim import BatchSymbol, Dim, Size, parse_size, substitute
 if TYPE_CHECKING:
     import torch
 
-ShapeLike: TypeAlias = Sequence["int | str | Dim | None"]
+type ShapeLike = Sequence["int | str | Dim | None"]
 
 
 class Shape(tuple[Size, ...]):

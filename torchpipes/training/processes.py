@@ -2,11 +2,9 @@
 
 import atexit
 import os
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 
 def share_a_fit(wanted: bool) -> bool:
@@ -19,14 +17,14 @@ def share_a_fit(wanted: bool) -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Each process's value, by rank."""
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
 
-def of_first_process(value: T) -> T:
+def of_first_process[T](value: T) -> T:
     """The value that the process of rank 0 has."""
     values = [value]
     dist.broadcast_object_list(values, 0)

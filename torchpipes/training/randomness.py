@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from torch.overrides import TorchFunctionMode
 
 from torchpipes.training.borrowing import Library, is_only_thread, needed_by
 from torchpipes.training.internals import call_drawing_from
-
-T = TypeVar("T")
 
 CPU = torch.device("cpu")
 _PURPOSES = ("split", "preprocessing", "network", "batches", "augmentation")
@@ -142,7 +140,7 @@ def _is_usual_dropout(input: torch.Tensor, p: float, training: bool, inplace: bo
     return training and not inplace and 0 < p < 1 and input.is_cpu
 
 
-def draws_from_generators(function: Callable[[], T], borrowing: Collection[Library] | None = None) -> tuple[T, bool]:
+def draws_from_generators[T](function: Callable[[], T], borrowing: Collection[Library] | None = None) -> tuple[T, bool]:
     """A function's result, and whether it drew. The generators stay as they were."""
 
     def next_draws() -> tuple[float, ...]:

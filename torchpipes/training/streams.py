@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
+import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -156,9 +157,9 @@ class _Store:
 
 
 def _start_method() -> str:
-    """The user's or the platform's. Inside joblib's workers, the default is joblib's own, which torch cannot use."""
+    """The user's, or on Linux a fork, which takes no seconds of imports. torch cannot use that of joblib's workers."""
     chosen, known = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()
-    return chosen if chosen in known else known[0]
+    return chosen if chosen in known else "fork" if sys.platform == "linux" else known[0]
 
 
 class Stream:

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torchpipes.data.column import MISSING, Array
 from torchpipes.data.lazy.sources import RowShape, Shared, Source, common_shape
 from torchpipes.errors import DataError, ShapeError
 
-Stage: TypeAlias = Literal["train", "predict"]
-Rows: TypeAlias = Tensor | list[Tensor]  # a list if their shapes differ
+type Stage = Literal["train", "predict"]
+type Rows = Tensor | list[Tensor]  # a list if their shapes differ
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,8 @@ from torchpipes.data.lazy.extras import require
 from torchpipes.data.lazy.images import read_image
 from torchpipes.errors import DataError, listing
 
-RowShape: TypeAlias = tuple[int | None, ...]  # without the batch axis
-Shared: TypeAlias = dict[Any, Any]  # what the columns of one batch read once for all
+type RowShape = tuple[int | None, ...]  # without the batch axis
+type Shared = dict[Any, Any]  # what the columns of one batch read once for all
 
 IMAGE_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 BYTES_PER_READ = 2**24

@@ -1,7 +1,7 @@
 """What the built-in layers share: short names for their signatures, and a module that calls a method."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import pydantic
 import torch
@@ -14,8 +14,8 @@ from torchpipes.params import ParamVals
 from torchpipes.registry.lookups import mlr_pipeops
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, valid_axis
 
-OptionalTask: TypeAlias = Task | None
-Arguments: TypeAlias = dict[str, Any]
+type OptionalTask = Task | None
+type Arguments = dict[str, Any]
 Axes = int | Annotated[tuple[int, ...], pydantic.Field(min_length=1)]
 
 builtin = mlr_pipeops.builtin

@@ -1,12 +1,12 @@
 """The plain step, which the others build on."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from torchpipes.params.signature import signature_of
 from torchpipes.training.batches import Update
 from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.callback import STEP_STAGES
@@ -129,5 +129,5 @@ class PlainStep:
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the optimizer evaluates the loss itself, as L-BFGS does."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    closure = signature_of(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,13 +15,12 @@ from torchpipes.training.steps.masks import Masks
 # Given the output's gradient and which inputs need theirs, records the calls that compute them.
 Backward = Callable[[torch.Tensor, Sequence[bool]], Sequence[torch.Tensor | None]]
 Rule = Callable[..., tuple[torch.Tensor, Backward]]
-R = TypeVar("R", bound=Rule)
 
 _RULES: dict[type, tuple[Rule, Callable[[Any], bool]]] = {}
 MEMBER_RULES: dict[type, Rule] = {}
 
 
-def rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
+def rule[R: Rule](*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
     """Declare how to record layers of exactly these classes.
 
     A rule takes the tape, the layer and its inputs' buffers. It records the forward calls, and returns
@@ -35,7 +34,7 @@ def rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> C
     return declare
 
 
-def member_rule(*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
+def member_rule[R: Rule](*kinds: type, applies: Callable[[Any], bool] = lambda layer: True) -> Callable[[R], R]:
     """Declare a rule that takes `Members` in the place of the layer, and so serves single fits and stacks alike."""
 
     def declare(function: R) -> R:
