@@ -190,7 +190,7 @@ class PredictionClassif(ProbabilisticPrediction):
         logarithms.clip(np.log(TINY_SHARE), out=logarithms)
         if not self.task.is_binary:
             return logarithms
-        return np.diff(logarithms if self.task.positive_code else logarithms[:, ::-1])
+        return np.asarray(np.diff(logarithms if self.task.positive_code else logarithms[:, ::-1]))
 
     def one_against_rest(self) -> dict[Any, tuple[Array, Array]]:
         """For the positive class, or for each true one of more: which rows have it, and its probabilities."""

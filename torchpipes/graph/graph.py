@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
     from torchpipes.figures import Figure
 
-type GraphLike = "Chainable | Sequence[GraphLike] | Mapping[str, GraphLike] | None"
+type GraphLike = Chainable | Sequence[GraphLike] | Mapping[str, GraphLike] | None
 
 
 class Graph(Chainable):

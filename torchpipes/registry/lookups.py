@@ -104,7 +104,7 @@ def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
     return _fetch(mlr3torch_callbacks, key, (), kwargs)
 
 
-def _fetch[T: "Configurable"](
+def _fetch[T: Configurable](
     registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = ""
 ) -> T:
     if not isinstance(key, str):
@@ -120,7 +120,7 @@ def _fetch[T: "Configurable"](
     return made
 
 
-def _plural[T: "Configurable"](lookup: Callable[..., T]) -> Callable[..., list[T]]:
+def _plural[T: Configurable](lookup: Callable[..., T]) -> Callable[..., list[T]]:
     def fetch_all(keys: Iterable[str] | Mapping[str, str], /, **kwargs: Any) -> list[T]:
         """One object for each key, all with the same arguments. A dict's keys become the ids."""
         if isinstance(keys, Mapping):

@@ -14,7 +14,7 @@ from sympy.printing.str import StrPrinter
 
 from torchpipes.errors import ShapeError
 
-type Size = "int | Dim"
+type Size = int | Dim
 
 _ANONYMOUS = "?"  # starts the name of a symbol that the user did not name
 _MAX_TEXT = 200

@@ -12,7 +12,7 @@ from torchpipes.shapes.dim import BatchSymbol, Dim, Size, parse_size, substitute
 if TYPE_CHECKING:
     import torch
 
-type ShapeLike = Sequence["int | str | Dim | None"]
+type ShapeLike = Sequence[int | str | Dim | None]
 
 
 class Shape(tuple[Size, ...]):
