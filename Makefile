@@ -1,7 +1,8 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+SHELL := bash
 
-.PHONY: demo test test-vision lint docs bench bench-images
+.PHONY: demo test test-vision test-lowest lint docs bench bench-images
 
 demo: .venv/installed
 	$(BIN)/python examples/iris.py
@@ -13,6 +14,12 @@ test: lint
 test-vision: .venv-vision/installed
 	.venv-vision/bin/pytest tests/vision/test_*.py tests/lazy tests/steps/test_internals.py tests/steps/test_fast.py \
 		tests/steps/test_convolutions.py tests/layers/test_every_op.py tests/training/test_checkpoints.py
+
+# What touches each dependency most, on the lowest versions that pyproject.toml declares.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -W ignore tests/core/test_{params,end_to_end}.py tests/data/test_{reading,preprocessing}.py \
+		tests/training/test_checkpoints.py tests/evaluation/test_{calibration,storage}.py tests/steps/test_internals.py \
+		tests/saving/test_version1.py tests/interop/test_onnx_features.py tests/vision/test_backbones.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -55,4 +62,10 @@ bench-images: .venv-vision/installed
 .venv-vision/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vision
 	.venv-vision/bin/pip install --quiet --editable ".[dev-vision]"
+	touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python .ci/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt --editable ".[dev-lowest]"
 	touch $@

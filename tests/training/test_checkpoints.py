@@ -13,6 +13,7 @@ from torch.utils.data import RandomSampler
 
 import torchpipes as tp
 from tests.training.schedules import SCHEDULES
+from tests.training.stored_preset import version_1_preset
 from tests.training.support import (
     LearnedScale,
     as_task,
@@ -333,6 +334,16 @@ def version_1_fit(folder, **arguments):
     learner = tp.as_learner(graph, optimizer=t_opt("adam", lr=0.1), callbacks=callbacks, **arguments)
     learner.configure(batch_size=6, shuffle=False, device="cpu", validate=tp.as_task_regr(frame[::2], "y"))
     return learner.train(tp.as_task_regr(frame, "y"))
+
+
+@pytest.mark.parametrize(
+    ("name", "epochs", "loss"), [("preset_v1", 100, 0.858661), ("preset_v1_validated", 4, 0.958763)]
+)
+def test_a_version_1_preset_goes_on_with_its_data_as_they_were(name, epochs, loss, tmp_path):
+    shutil.copy(Path(__file__).with_name(f"{name}.zip"), tmp_path / "epoch-00002.zip")
+    for _ in range(2):  # the second time, from a checkpoint of this version
+        history = version_1_preset(name, tmp_path).history
+        assert len(history) == epochs and history["train.loss"].iloc[-1] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_version_1_checkpoint_opens_and_resumes(tmp_path):

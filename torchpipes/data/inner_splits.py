@@ -19,10 +19,10 @@ def original_ids(task: Task) -> Array:
 class InnerSplits:
     """Finds the copies once, for any number of splits. A task's groups take their place."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, joins_copies: bool = True) -> None:
         self._task = task
         # Every split keeps rows of one id together.
-        self._joined = task if task.groups is not None else task._with(_row_ids=original_ids(task))
+        self._joined = task._with(_row_ids=original_ids(task)) if joins_copies and task.groups is None else task
 
     @property
     def n_units(self) -> int:

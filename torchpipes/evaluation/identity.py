@@ -19,6 +19,7 @@ from torchpipes.data.task import Task
 from torchpipes.errors import listing
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
+from torchpipes.pipeops.preprocessing.spacing import Respace
 from torchpipes.training.borrowing import needed_by
 from torchpipes.training.description import Description, Node, contradiction, describe
 from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
@@ -46,13 +47,13 @@ class SearchIdentity:
         known = self.data if stored_description else self.data | self.code
         parts = {name: part for name, part in known.items() if name in stored_digests}
         changed = [name for name, digest in digests(**parts).items() if digest != stored_digests[name]]
-        if certain := [name for name in changed if name in self.data or not _has_bytecode(parts[name])]:
+        if certain := [name for name in changed if name in self.data or not _may_only_look_changed(parts[name])]:
             return f"it differs in {listing(certain)}"
         if changed:
             warnings.warn(
-                f"This storage of version 0.1 knows {listing(changed)} only by a checksum of compiled code, which "
-                "differs now, as it does in every other Python version. The search goes on as if nothing else had "
-                "changed. If something has, its scores do not compare: use a new path.",
+                f"This storage of version 0.1 knows {listing(changed)} only by a checksum, which an upgrade of Python "
+                "or torchpipes can change, and which differs now. The search goes on. If you have changed that part "
+                "yourself, the scores do not compare: use a new path.",
                 stacklevel=2,
             )
         for name in self.code:
@@ -71,8 +72,9 @@ def _graph_or_task(value: Any) -> Node | None:
     return Node("a task", {" (data)": digests(task=value)["task"]}) if isinstance(value, Task) else None
 
 
-def _has_bytecode(value: Any) -> bool:
-    return isinstance(value, CodeType) or any(map(_has_bytecode, _parts(value) or ()))
+def _may_only_look_changed(value: Any) -> bool:
+    """Each Python has its own bytecode, and `ppl("robustify")` had no `respace`."""
+    return isinstance(value, CodeType | Respace) or any(map(_may_only_look_changed, _parts(value) or ()))
 
 
 def _hashed(value: Array | torch.Tensor) -> str:

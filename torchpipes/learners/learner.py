@@ -21,6 +21,7 @@ from torchpipes.errors import GraphError, ParamError, TrainingError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.outline import Outline, outlines_of
 from torchpipes.graph.recipe import Recipe
+from torchpipes.learners.first_release import restore_defaults
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import refuse_tokens
@@ -38,6 +39,7 @@ from torchpipes.pipeops.model import (
 )
 from torchpipes.training.borrowing import needed_by
 from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
+from torchpipes.training.checkpoints import is_of_first_release
 from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
@@ -157,9 +159,9 @@ class Learner(params.Configurable):
         """All of training but the loop: the job, and the graph with its preprocessing fitted."""
         require_task(task)
         refuse_tokens(self.param_set.values, self.id)
-        task = self._usable(task.filter(row_ids))
+        task = task.filter(row_ids)
         task.check_trainable()
-        graph, schema = self.graph.clone(), task.schema()
+        graph = self.graph.clone()
         model = model_op(graph)
         settings = model.param_vals
         callbacks = [one for op in graph.pipeops.values() if isinstance(op, SetCallbacks) for one in op.callbacks]
@@ -167,7 +169,12 @@ class Learner(params.Configurable):
         seed = checkpoint["seed"] if checkpoint and not isinstance(settings.seed, int) else settle_seed(settings.seed)
         if share_a_fit(settings.distributed):
             seed, checkpoint = of_first_process((seed, checkpoint))
-        task, held_out = _split(task, settings, seed)
+        if is_of_first_release(checkpoint):
+            restore_defaults(graph, model, getattr(self, "default_id", ""), self.param_set.values)
+        else:
+            task = self._usable(task)
+        schema, settings = task.schema(), model.param_vals
+        task, held_out = _split(task, settings, seed, joins_copies=not is_of_first_release(checkpoint))
         model.param_set["seed"] = seed
         with seeded(seed_for("preprocessing", seed), borrowing=needed_by(graph, task)):
             job = _with_member_loss(*graph.train(task))
@@ -356,7 +363,7 @@ def _with_member_loss(job: Job) -> Job:
     return replace(job, loss=MemberLoss(job.loss, end.shape[1])) if isinstance(end.layer.op, EnsembleHead) else job
 
 
-def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Task | None]:
+def _split(task: Task, settings: params.ParamVals, seed: int, joins_copies: bool) -> tuple[Task, Task | None]:
     """The rows to train on, and those to validate on."""
     validate = settings.validate
     if validate is None and settings.patience:
@@ -369,4 +376,4 @@ def _split(task: Task, settings: params.ParamVals, seed: int) -> tuple[Task, Tas
         return task, task.schema().conform(validate)
     if validate == "test":
         raise ParamError('validate="test" takes the test rows of a resampling. Here, pass a share or a task.')
-    return InnerSplits(task).holdout(validate, seed_for("split", seed))
+    return InnerSplits(task, joins_copies).holdout(validate, seed_for("split", seed))

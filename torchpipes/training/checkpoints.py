@@ -60,11 +60,17 @@ def _read(path: Path) -> dict[str, Any]:
     return dict(content)
 
 
+def is_of_first_release(checkpoint: Mapping[str, Any] | None) -> bool:
+    """Whether version 0.1 began the fit. Its own checkpoints lack the field."""
+    return checkpoint is not None and bool(checkpoint.get("began_in_first_release", True))
+
+
 def write_checkpoint(ctx: Context, folder: Path, identity: Identity, description: Description) -> None:
     """Store the state at the end of an epoch."""
     content = {
         "identity": identity,
         "description": description,
+        "began_in_first_release": is_of_first_release(ctx.job.checkpoint),
         "seed": ctx.job.seed,
         "counters": {name: getattr(ctx, name) for name in _COUNTERS},
         "out_of_patience": ctx.is_out_of_patience,
