@@ -8,7 +8,7 @@ from torchpipes import params
 from torchpipes.data.selectors import selector_cardinality_greater_than, selector_union
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.graph.graph import GraphLike, chain_graphs
-from torchpipes.learners.learner import Trained, model_op
+from torchpipes.learners.learner import Trained
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import NUMBERS, embedded_levels, ingress_of, numbers_and_categories
 from torchpipes.params.tuning import to_tune
@@ -75,12 +75,6 @@ class ClassifRealMlp(_RealMlp):
     training_defaults = _TRAINING | {"opt.lr": 0.04, "loss.label_smoothing": 0.1, "calibrate": True} | _BY_ERROR_RATE
     default_search_space = _SEARCH_SPACE | {"loss.label_smoothing": to_tune([0.0, 0.1])}
     Params = _Params
-
-    def _defaults(self) -> dict[str, Any]:
-        """Without validation rows, no calibration could undo the smoothing of the probabilities."""
-        given = model_op(self._parts["training"]).param_set.values
-        lapsed = ("loss.label_smoothing", "calibrate") if given.get("validate", 0) is None else ()
-        return {name: value for name, value in super()._defaults().items() if name not in lapsed}
 
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
         """Where the plain error rate is not the aim, the loss picks the best epoch."""
