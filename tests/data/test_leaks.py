@@ -49,6 +49,12 @@ def test_rows_that_repeat_by_nature_are_split_like_any(n_columns, n_values, nois
     assert InnerSplits(regr(frame)).n_units > 950
 
 
+def test_a_few_repeats_are_natural_unless_they_fill_a_class():
+    assert InnerSplits(regr(pd.concat([FRAME, FRAME[:10]]))).n_units == 110
+    labelled = FRAME.assign(y=np.arange(100) < 5)
+    assert InnerSplits(tp.as_task_classif(pd.concat([labelled, labelled[:5], labelled[:5]]), "y")).n_units == 100
+
+
 @pytest.mark.parametrize(
     ("name", "values", "is_one"),
     [

@@ -31,8 +31,8 @@ def test_overconfidence_and_a_shift_are_undone(kind):
     assert_allclose(wrong.with_logits(wrong.logits()).values, wrong.values, atol=1e-6)
     calibration = calibrator(task).for_network(wrong)
     assert calibration.factor == pytest.approx(1 / 3, rel=0.12)
-    errors = calibration.prediction(wrong, wrong.logits()).values - predicted(task, logits).values
-    assert np.abs(errors).mean() < 0.02
+    calibration.apply(wrong)
+    assert np.abs(wrong.values - predicted(task, logits).values).mean() < 0.02
 
 
 def test_the_factor_follows_row_weights_and_stays_modest_on_a_few_rows_that_are_all_right():
@@ -51,11 +51,12 @@ def test_the_tilt_of_a_sampler_or_another_loss_stays(tilt):
 def test_the_mean_of_noisy_members_gets_the_rare_classes_share_and_nearly_the_true_slope():
     members = [predicted(RARE, 2 * SIGNAL + 3 * RNG.normal(size=SIGNAL.shape) + 3) for _ in range(8)]
     each = calibrator(RARE).for_network(members[0])
-    members = [each.prediction(one, one.logits()) for one in members]
+    for member in members:
+        each.apply(member)
     of_mean = calibrator(RARE).for_mean_of([lambda _, one=one: one for one in members])
-    bag = of_mean.prediction(members[0], np.mean([one.logits() for one in members], 0))
+    of_mean.apply(bag := members[0].with_values(RARE, np.mean([one.values for one in members], 0)))
     assert bag.values[:, 1].mean() == pytest.approx(RARE.truth().mean(), rel=0.05)
-    assert 2 * each.factor < 0.55 and 0.6 < 2 * each.factor * of_mean.factor < 1
+    assert 2 * each.factor < 0.55 and 0.75 < 2 * each.factor * of_mean.factor < 1.2
 
 
 @pytest.mark.parametrize("kind", TASKS)

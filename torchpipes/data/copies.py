@@ -11,6 +11,7 @@ from torchpipes.data.task import Task
 _MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without
 _CHANCES = (0.5, 0.05, 0.005)
 _MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _repeat_by_nature
+_MANY, _MANY_OF_A_CLASS, _MIN_COPIES = 1 / 5, 1 / 3, 5
 
 
 def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
@@ -30,7 +31,8 @@ def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
 def originals(columns: Iterable[Column], task: Task) -> Array:
     """For each row, the position of the row that it is a copy of, or else its own.
 
-    A copy has the features and the target of another row, where chance would hardly give those features twice.
+    A copy has the features and the target of another row, where chance would hardly give those features twice,
+    and where a fifth of all rows, or a third of a class, are like that.
     """
     columns, own = list(columns), np.arange(task.nrow)
     twins = first_equal_rows(columns, task.nrow)
@@ -42,7 +44,8 @@ def originals(columns: Iterable[Column], task: Task) -> Array:
     for limit in _CHANCES:  # a table may have natural repeats among its common rows, and copies among all
         is_rare = chances < limit
         if not _repeat_by_nature(twins[is_rare], found[is_rare]):
-            return np.where(is_rare, found, own)
+            found = np.where(is_rare, found, own)
+            return found if _are_many(found != own, task) else own
     return own
 
 
@@ -69,6 +72,14 @@ def _repeat_by_nature(same_features: Array, same_target_too: Array) -> bool:
     has_lone = np.bincount(case, outcome_sizes == 1, len(cases)) > 0
     n_repeated = np.count_nonzero(sizes > 1)
     return bool(is_mixed.sum() > _MAX_MIXED * n_repeated or (is_mixed & has_lone).sum() > _MAX_LONE * n_repeated)
+
+
+def _are_many(is_copy: Array, task: Task) -> bool:
+    """A source that repeats a row now and then will do so in new data too, where knowing the row pays."""
+    strata = task.strata()
+    in_classes = [] if strata is None else zip(np.bincount(strata, is_copy), np.bincount(strata), strict=True)
+    is_oversampled = any(copies >= max(_MANY_OF_A_CLASS * size, _MIN_COPIES) for copies, size in in_classes)
+    return is_oversampled or bool(is_copy.mean() >= _MANY)
 
 
 def _paired(codes: Array, values: Array) -> Array:

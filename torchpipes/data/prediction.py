@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torchpipes.figures import Figure
 
 # The least probabilities whose logarithms are taken. Beside 1, a float has no room for the smaller one.
-TINY_SHARE, TINY_BESIDE_ONE = 1e-300, 1e-15
+TINY_SHARE, TINY_BESIDE_ONE = 1e-37, 1e-15
 
 
 class Prediction:

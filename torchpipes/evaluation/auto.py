@@ -16,7 +16,7 @@ from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.errors import ParamError
-from torchpipes.evaluation.bagging import Bag, Bagging
+from torchpipes.evaluation.bagging import Bag, Bagging, merged
 from torchpipes.evaluation.fits import Fit, Request, requests_for
 from torchpipes.learners import presets  # noqa: F401 (the registry finds all learners through this module)
 from torchpipes.learners.learner import Learner, model_op
@@ -92,7 +92,7 @@ class Auto(Bagging):
         splits = _splits(task, member, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
         requests = requests_for(member, task, splits, seed)
         bag = Bag.of(task, self._trained_until(start + limit, requests) if limit else self._trained_members(requests))
-        return _calibrated(bag, task) if self.param_set.get_values().get("calibrate") else bag
+        return _calibrated(bag, task, splits) if self.param_set.get_values().get("calibrate") else bag
 
     def _member_for(self, task: Task) -> Learner:
         given = dict(self._parts[""].param_set.values)
@@ -195,17 +195,20 @@ def _max_one_hot(task: Task) -> int:
     return int(np.clip(widths[widths.cumsum() > _ONE_HOT_IN_ALL].min(initial=most + 1) - 1, _ALWAYS_ONE_HOT, most))
 
 
-def _calibrated(bag: Bag, task: Task) -> Bag:
+def _calibrated(bag: Bag, task: Task, splits: Sequence[Split]) -> Bag:
     """First the members, all alike, on the rows that they left out. Then their mean."""
     members, held_out, graph = bag.members, bag.out_of_fold, bag.members[0].graph_model
     assert held_out is not None
     [loss] = (op._parts[""] for op in graph.pipeops.values() if isinstance(op, SetLoss))
     calibrator = Calibrator(task, loss, model_op(graph).param_vals)
-    calibration = calibrator.for_network(held_out)
+    # The members' own predictions for those rows are too kind, and those of epochs from fewer rows are too harsh.
+    sample = calibrator.sample_of(held_out)
+    own_rows = zip(members, (np.intersect1d(split.test, sample.row_ids) for split in splits), strict=False)
+    own = merged(task, [member.predict(task, rows) for member, rows in own_rows if len(rows)])
+    calibration = calibrator.for_network(sample, own)
     for member in members:
         member.model.calibrate(calibration)
-    held_out.values = held_out.logits()  # which frees the probabilities
-    held_out = calibration.prediction(held_out, held_out.values)
+    calibrator.for_network(sample).apply(held_out)
     return Bag(members, held_out, calibrator.for_mean_of([member.predict for member in members]))
 
 

@@ -8,9 +8,8 @@ import numpy as np
 import pydantic
 
 from torchpipes import params
-from torchpipes.data.column import Array
 from torchpipes.data.inner_splits import InnerSplits
-from torchpipes.data.prediction import Prediction, thresholded
+from torchpipes.data.prediction import Prediction, PredictionClassif, thresholded
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.evaluation.fits import Fit, Request, requests_for
@@ -28,16 +27,13 @@ class Bag(NamedTuple):
 
     members: list[Learner]
     out_of_fold: Prediction | None  # a saved file holds no rows
-    calibration: Calibration | None = None  # of the members' mean logits; without one, their values are averaged
+    calibration: Calibration | None = None  # of the members' mean
 
     @classmethod
     def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
-        """From the finished fits of some splits. It takes their predictions away, which may fill the memory."""
+        """From the finished fits of some splits."""
         predictions = [fit.prediction for fit in fits if fit.prediction is not None]
-        members = [fit.learner for fit in fits if fit.learner is not None]
-        tested = np.concatenate([one.row_ids for one in predictions])
-        held_out = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, tested)))
-        return cls(members, predictions[0].with_values(held_out, _mean_by_row(predictions, held_out.row_ids)))
+        return cls([fit.learner for fit in fits if fit.learner is not None], merged(task, predictions))
 
 
 class Bagging(Wrapper):
@@ -109,11 +105,16 @@ class Bagging(Wrapper):
         bag = self._fit_result()
         first, *others = bag.members
         prediction = first.predict_newdata(data)
-        total = prediction.values = _pooled_form(prediction, bag)  # which frees the first member's values
+        becomes_logits = bag.calibration is not None and isinstance(
+            prediction, PredictionClassif
+        )  # of single precision
+        prediction.values = np.asarray(prediction.values, np.float32 if becomes_logits else float)
         for member in others:
-            total += _pooled_form(member.predict_newdata(data), bag)
-        total /= len(bag.members)
-        return prediction if bag.calibration is None else bag.calibration.prediction(prediction, total)
+            prediction.values += member.predict_newdata(data).values
+        prediction.values /= len(bag.members)
+        if bag.calibration is not None:
+            bag.calibration.apply(prediction)
+        return prediction
 
 
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
@@ -125,17 +126,14 @@ def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
     return Bagging(learner, folds, **arguments)
 
 
-def _pooled_form(prediction: Prediction, bag: Bag) -> Any:
-    return np.asarray(prediction.values, float) if bag.calibration is None else prediction.logits()
-
-
-def _mean_by_row(predictions: list[Prediction], row_ids: Array) -> Array:
-    """In the order of `row_ids`, which may repeat."""
-    distinct, positions = np.unique(row_ids, return_inverse=True)
-    totals, counts = np.zeros((len(distinct), *np.shape(predictions[0].values)[1:])), np.zeros(len(distinct))
+def merged(task: Task, predictions: Sequence[Prediction]) -> Prediction:
+    """The mean prediction for each of the task's rows that has any. It frees their values, which may be large."""
+    distinct, counts = np.unique(np.concatenate([one.row_ids for one in predictions]), return_counts=True)
+    totals = np.zeros((len(distinct), *np.shape(predictions[0].values)[1:]))
     for one in predictions:
-        np.add.at(totals, at := np.searchsorted(distinct, one.row_ids), one.values)
-        np.add.at(counts, at, 1)
+        np.add.at(totals, np.searchsorted(distinct, one.row_ids), one.values)
         one.values = None
     np.divide(totals.T, counts, out=totals.T)
-    return totals if np.array_equal(distinct, row_ids) else totals[positions]
+    rows = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, distinct)))
+    is_in_order = np.array_equal(rows.row_ids, distinct)
+    return predictions[0].with_values(rows, totals if is_in_order else totals[np.searchsorted(distinct, rows.row_ids)])

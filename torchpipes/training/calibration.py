@@ -32,9 +32,11 @@ class Calibration:
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         return torch.add(self.intercepts, logits, alpha=self.factor)
 
-    def prediction(self, like: Prediction, logits: Array) -> Prediction:
-        """The calibrated prediction for the rows of another. It overwrites `logits`."""
-        return like.with_logits(torch.from_numpy(logits).mul_(self.factor).add_(self.intercepts).numpy())
+    def apply(self, prediction: Prediction) -> None:
+        """Calibrate a prediction in place, since rows times classes can fill the memory."""
+        prediction.values = prediction.logits()
+        torch.from_numpy(prediction.values).mul_(self.factor).add_(self.intercepts)
+        prediction.values = prediction.with_logits(prediction.values).values
 
 
 class Calibrator:
@@ -45,37 +47,45 @@ class Calibrator:
         self._has_softmax = isinstance(task, TaskClassif) and not task.is_binary
         self._may_shift = isinstance(self._loss, CrossEntropy) and not (settings.sampler or settings.batch_sampler)
 
-    def for_network(self, held_out: Prediction) -> Calibration:
-        """The one with the least log loss on rows that the network did not train on."""
-        rows = at_most(_MAX_VALUES // self._task.output_dim, len(held_out))
-        sample = held_out.with_values(held_out.task.take(rows), held_out.values[rows])
-        target, weights = sample.task.encode_target().numpy(), self._weights(sample.task)
-        if target.ndim == 1:  # weighted to the true classes' shares, or intercepts would learn the sample's
-            weights *= (self._shares(self._task) / self._shares(sample.task))[target]
-            target = target[:, None] == np.arange(self._task.output_dim)
-        return self._least_log_loss(sample.logits(), target.astype(float), weights)
+    def sample_of(self, prediction: Prediction) -> Prediction:
+        """As many of its rows as a calibration needs."""
+        rows = at_most(_MAX_VALUES // self._task.output_dim, len(prediction))
+        return prediction.with_values(prediction.task.take(rows), prediction.values[rows])
+
+    def for_network(self, *held_out: Prediction) -> Calibration:
+        """The one with the least log loss on rows that the network did not train on, in the mean over predictions."""
+        logits, targets, weights = map(np.concatenate, zip(*map(self._examples, held_out), strict=True))
+        return self._least_log_loss(logits, targets, weights / len(held_out))
 
     def for_mean_of(self, members: Sequence[Callable[[Task], Prediction]]) -> Calibration:
-        """For the mean of calibrated members' logits, of which no row was held out from all.
+        """For the mean of calibrated members' probabilities, which no held-out row can test.
 
-        Averaging narrows the logits and lowers a rare class's probability. This restores the members' spread and mean.
+        A member is calibrated for its own noise, which the mean lacks. So the factor is the members' variance of
+        logits over that of their mean, and the intercepts keep each class's mean probability.
         """
         n_rows = min(_MAX_VALUES // self._task.output_dim, _MAX_ROWS_TO_PREDICT)
         sample = self._task.take(at_most(n_rows, self._task.nrow))
         sizes = self._shares(self._task) if self._has_softmax else None
-        sums = np.zeros((3, sample.nrow, sample.output_dim))
+        sums, values = np.zeros((2, sample.nrow, sample.output_dim)), 0
         for predict in members:
-            logits = predict(sample).logits().astype(float)
-            probabilities = self._probabilities(logits)
+            prediction = predict(sample)
+            logits = np.nan_to_num(prediction.logits().astype(float))
             if self._has_softmax:
                 logits -= np.average(logits, 1, sizes)[:, None]
-            sums += logits, logits**2, probabilities
-        logits, squares, probabilities = np.nan_to_num(sums / len(members))
-        of_mean, around_mean = (
-            np.average(one, weights=sizes) for one in (logits.var(0), (squares - logits**2).mean(0))
-        )
-        factor = np.sqrt(np.clip(1 + around_mean / of_mean, 1, len(members))) if of_mean else 1.0
-        return self._least_log_loss(logits, probabilities, self._weights(sample), float(factor))
+            sums, values = sums + np.array([logits, logits**2]) / len(members), values + prediction.values
+        signal, noise = (np.average(one, weights=sizes) for one in (sums[0].var(0), (sums[1] - sums[0] ** 2).mean(0)))
+        factor = float(np.clip(1 + noise / signal, 1, len(members))) if signal else 1.0
+        logits = prediction.with_values(sample, values / len(members)).logits().astype(float)
+        return self._least_log_loss(logits, self._probabilities(logits), self._weights(sample), factor)
+
+    def _examples(self, held_out: Prediction) -> tuple[Array, Array, Array]:
+        """The logits, targets and weights of a sample."""
+        sample = self.sample_of(held_out)
+        target, weights = sample.task.encode_target().numpy(), self._weights(sample.task)
+        if target.ndim == 1:  # weighted to the true classes' shares, or intercepts would learn the sample's
+            weights *= (self._shares(self._task) / self._shares(sample.task))[target]
+            target = target[:, None] == np.arange(self._task.output_dim)
+        return sample.logits(), target.astype(float), weights
 
     def _weights(self, rows: Task) -> Array:
         weights = self._loss.row_weights(rows, self._task)

@@ -80,7 +80,7 @@ class FittedNetwork:
         """Predict through this calibration from now on."""
         self.decoder = replace(self.decoder, calibration=calibration)
         if self.held_out is not None:
-            self.held_out = calibration.prediction(self.held_out, self.held_out.logits())
+            calibration.apply(self.held_out)
 
     @property
     def epochs(self) -> int:

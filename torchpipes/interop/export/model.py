@@ -19,6 +19,7 @@ from torchpipes.interop.export.program import final_learner
 from torchpipes.interop.export.writer import Ports, Writer
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.wrapper import Wrapper
+from torchpipes.training.calibration import Calibration
 
 _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _NO_CLASS = -1
@@ -55,24 +56,22 @@ def _combined(learner: Learner, values: Mapping[Learner, str], task: Task, write
     learner = final_learner(learner)
     if not isinstance(learner, Bagging):
         return values[learner]
-    node, members = writer.node, [_combined(member, values, task, writer) for member in learner.members]
+    members = [_combined(member, values, task, writer) for member in learner.members]
+    mean = writer.node("Div", writer.node("Sum", *members), float(len(members)))
+    calibration = learner._fit_result().calibration
+    return mean if calibration is None else _calibrated(mean, calibration, task, writer)
 
-    def mean(terms: Sequence[str]) -> str:
-        return node("Div", node("Sum", *terms), float(len(terms)))
 
-    def mean_logarithm(terms: Sequence[str], tiny: float) -> str:
-        return mean([node("Log", node("Add", one, tiny)) for one in terms])
-
-    if (calibration := learner._fit_result().calibration) is None:
-        return mean(members)
-    intercepts = calibration.intercepts.double().numpy()
+def _calibrated(probabilities: str, calibration: Calibration, task: Task, writer: Writer) -> str:
+    node, intercepts = writer.node, calibration.intercepts.double().numpy()
     if isinstance(task, TaskClassif):
         intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
-        logits = mean_logarithm(members, TINY_SHARE)
+        odds = node("Add", probabilities, TINY_SHARE)
     else:
-        against = mean_logarithm([node("Sub", 1.0, one) for one in members], TINY_BESIDE_ONE)
-        logits = node("Sub", mean_logarithm(members, TINY_BESIDE_ONE), against)
-    logits = node("Add", node("Mul", logits, calibration.factor), intercepts)
+        odds = node(
+            "Div", *(node("Add", one, TINY_BESIDE_ONE) for one in (probabilities, node("Sub", 1.0, probabilities)))
+        )
+    logits = node("Add", node("Mul", node("Log", odds), calibration.factor), intercepts)
     return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
 
 
