@@ -185,8 +185,9 @@ class PredictionClassif(ProbabilisticPrediction):
         return super().with_threshold(threshold)
 
     def logits(self) -> Array:
+        logarithms: Array = np.empty_like(self.values, np.float32)
         with np.errstate(divide="ignore"):
-            logarithms: Array = np.log(self.values, out=np.empty_like(self.values, np.float32))
+            np.log(self.values, out=logarithms)
         logarithms.clip(np.log(TINY_SHARE), out=logarithms)
         if not self.task.is_binary:
             return logarithms

@@ -105,9 +105,8 @@ class Bagging(Wrapper):
         bag = self._fit_result()
         first, *others = bag.members
         prediction = first.predict_newdata(data)
-        becomes_logits = bag.calibration is not None and isinstance(
-            prediction, PredictionClassif
-        )  # of single precision
+        # Logits have single precision anyway, and rows times classes can fill the memory.
+        becomes_logits = bag.calibration is not None and isinstance(prediction, PredictionClassif)
         prediction.values = np.asarray(prediction.values, np.float32 if becomes_logits else float)
         for member in others:
             prediction.values += member.predict_newdata(data).values
