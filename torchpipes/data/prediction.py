@@ -177,7 +177,7 @@ class PredictionClassif(ProbabilisticPrediction):
         if not self.task.is_binary:
             return np.asarray(self.values.argmax(axis=1))
         positive = self.task.positive_code
-        return np.where(self.values[:, positive] >= self.threshold, positive, 1 - positive)
+        return np.asarray(np.where(self.values[:, positive] >= self.threshold, positive, 1 - positive))
 
     def with_threshold(self, threshold: float) -> Self:
         if not self.task.is_binary:

@@ -90,7 +90,7 @@ class TaskClassif(Task):
 
     def weigh_by_class(self, values: Array) -> Array:
         """For each row, the value of its class. `values` has one entry a class, or a row of them a row."""
-        table = np.broadcast_to(values, (self.nrow, len(self._classes)))
+        table = values if values.ndim == 2 else np.broadcast_to(values, (self.nrow, len(self._classes)))
         if len(self.target_names) > 1:
             return np.asarray((numeric_truth(self.truth()) * table).sum(axis=1))
         return table[np.arange(self.nrow), self.known_class_codes()]

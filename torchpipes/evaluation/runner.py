@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from torchpipes.evaluation.fits import NO_PARTNER, Bundle, Fit, Prepared, Request
 from torchpipes.evaluation.workers import on_workers, worker_count
 from torchpipes.learners.wrapper import Wrapper
 from torchpipes.training.callbacks.reporting import someone_is_watching
+from torchpipes.training.progress_bar import ProgressBar
 from torchpipes.training.stacking import stack_key, stack_limit
 
 _KEPT_VALUES = 2**24  # in all the jobs that wait between planning and training
@@ -64,7 +64,7 @@ class Runner:
         """A progress bar. Unasked, it appears after two seconds, and only where a person is watching."""
         is_shown = someone_is_watching() if self.progress is None else self.progress
         delay = 0 if self.progress else 2
-        return tqdm(desc=title, total=total, initial=initial, unit=unit, delay=delay, disable=not is_shown)
+        return ProgressBar(desc=title, total=total, initial=initial, unit=unit, delay=delay, disable=not is_shown)
 
     def _plan(self, requests: Sequence[Request], is_quiet: bool, room: int) -> tuple[list[Bundle], dict[int, Fit]]:
         """The bundles, and the requests that failed on the way.

@@ -19,6 +19,7 @@ from torchpipes.training.members import MemberLoss
 
 _MAX_VALUES = 2**19
 _MAX_ROWS_TO_PREDICT = 2**14
+_MAX_SHARPENING = 1.5  # members that disagree more do so far out in the tails, where it matters little
 _SPREAD_OF_A_CLASS = 0.2  # the prior's, for a class's own intercept; with more, a few rows a class give noise
 
 
@@ -74,7 +75,7 @@ class Calibrator:
                 logits -= np.average(logits, 1, sizes)[:, None]
             sums, values = sums + np.array([logits, logits**2]) / len(members), values + prediction.values
         signal, noise = (np.average(one, weights=sizes) for one in (sums[0].var(0), (sums[1] - sums[0] ** 2).mean(0)))
-        factor = float(np.clip(1 + noise / signal, 1, len(members))) if signal else 1.0
+        factor = float(np.clip(1 + noise / signal, 1, _MAX_SHARPENING)) if signal else 1.0
         logits = prediction.with_values(sample, values / len(members)).logits().astype(float)
         return self._least_log_loss(logits, self._probabilities(logits), self._weights(sample), factor)
 

@@ -32,13 +32,13 @@ class HeldOutPrediction:
         batches: Sequence[torch.Tensor],
         loss_of_batches: Callable[[list[int]], float],
     ) -> None:
-        """Take note of an evaluation. `batches` are the positions of their rows, and each lies within one part."""
+        """Take note of an evaluation. `batches` are the positions of their rows, within one part for the loss."""
         part_of_batch = self._part_of_row[[int(rows[0]) for rows in batches]]
         if self.prediction is None:
             self.prediction = prediction.with_values(prediction.task, np.array(prediction.values))
         for part, best in enumerate(self._best):
-            others = np.flatnonzero(part_of_batch != part).tolist()
-            if others:
+            if len(self._best) > 1:
+                others = np.flatnonzero(part_of_batch != part).tolist()
                 best.observe(epoch, self._score(prediction, part) if self._measure else loss_of_batches(others))
             if best.epoch in (epoch, None):  # where the other parts cannot be scored, the last epoch stands
                 own = self._part_of_row == part

@@ -213,7 +213,9 @@ def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> d
 
 
 def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
-    parts = torch.arange(len(examples), device=ctx.device).split(ctx.job.valid_parts or len(examples))
+    measures = ctx.settings.measures_valid
+    by_part = () if measures else ctx.job.valid_parts  # a part's loss comes from batches of its own
+    parts = torch.arange(len(examples), device=ctx.device).split(by_part or len(examples))
     batches = [rows for part in parts for rows in part.split(ctx.batch_size_predict)]
     examples.announce(batches)
     outputs, losses = [], []
@@ -225,7 +227,6 @@ def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
             losses.append((ctx.loss_of(ctx.y_hats, ctx.batch), len(rows)))
             outputs.append(ctx.y_hat)
             ctx.fire("on_batch_valid_end")
-    measures = ctx.settings.measures_valid
     prediction = _prediction(ctx, examples.task, outputs) if measures or ctx.held_out else None
     if ctx.held_out and prediction:
         ctx.held_out.observe(ctx.epoch, prediction, batches, lambda some: ctx.overall_loss([losses[at] for at in some]))

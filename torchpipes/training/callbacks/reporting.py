@@ -35,10 +35,10 @@ class Progress(TorchCallback):
         delay: pydantic.NonNegativeFloat = pydantic.Field(0.0, description="Seconds before the bar appears.")
 
     def on_begin(self) -> None:
-        from tqdm import tqdm
+        from torchpipes.training.progress_bar import ProgressBar
 
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        self._bar = tqdm(
+        self._bar = ProgressBar(
             total=self.ctx.total_steps, initial=self.ctx.global_step, delay=self.param_vals.delay, bar_format=layout
         )
 

@@ -1,0 +1,9 @@
+"""The progress bar of fits and of searches."""
+
+from tqdm import tqdm
+
+
+class ProgressBar(tqdm):  # type: ignore[type-arg]
+    """Without tqdm's watchdog thread: fits are faster in a process that has no other threads."""
+
+    monitor_interval = 0
