@@ -83,7 +83,7 @@ def _narrowed(gaps: Array, limit: float) -> Array:
 def _is_crowded(distinct: Array, counts: Array, tolerance: float) -> bool:
     """Whether the middle half of the rows, or a stretch of rows or of values, spans too little of the range."""
     rows = distinct.repeat(counts)
-    spans = [np.diff(np.quantile(rows, [0.25, 0.75]))]
+    spans = [np.diff(rows[[len(rows) // 4, (3 * len(rows) - 1) // 4]])]
     for ordered in (rows, distinct):
         n_parts = int(np.clip(len(ordered) // 8, 1, 32))
         spans.append(n_parts * np.diff(ordered[np.linspace(0, len(ordered) - 1, n_parts + 1).astype(int)]))
