@@ -49,9 +49,11 @@ def test_rows_that_repeat_by_nature_are_split_like_any(n_columns, n_values, nois
     assert InnerSplits(regr(frame)).n_units > 950
 
 
-def test_a_few_repeats_are_natural_unless_they_fill_a_class():
-    assert InnerSplits(regr(pd.concat([FRAME, FRAME[:10]]))).n_units == 110
-    labelled = FRAME.assign(y=np.arange(100) < 5)
+def test_a_few_repeats_of_rounded_values_are_natural_unless_they_fill_a_class():
+    rounded = pd.DataFrame(RNG.integers(0, 20, (100, 6))).assign(y=FRAME["y"])
+    assert InnerSplits(regr(pd.concat([FRAME, FRAME[:10]]))).n_units == 100
+    assert InnerSplits(regr(pd.concat([rounded, rounded[:10]]))).n_units == 110
+    labelled = rounded.assign(y=np.arange(100) < 5)
     assert InnerSplits(tp.as_task_classif(pd.concat([labelled, labelled[:5], labelled[:5]]), "y")).n_units == 100
 
 
@@ -62,6 +64,11 @@ def test_a_few_repeats_are_natural_unless_they_fill_a_class():
         ("CustomerID", RNG.permutation(10**6)[:100], True),
         ("row_number", range(100), True),
         ("token", [f"x{n:04}" for n in range(100)], True),
+        ("S.No", range(100), True),
+        ("level_0", range(0, 200, 2), True),
+        ("id_client", RNG.permutation(10**6)[:100], True),
+        ("loan", RNG.permutation(10**5)[:100], False),
+        ("key_presses", RNG.permutation(10**5)[:100], False),
         ("shop_id", np.arange(100) % 10, False),
         ("day", range(100), False),
         ("cycle_no", range(100), False),

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings, strategies as st
+from sklearn.linear_model import LinearRegression
 
 import torchpipes as tp
 from torchpipes import lrn, po
@@ -68,3 +69,17 @@ def test_the_rank_of_a_wild_number_is_learned(shape):
     frame.loc[0, "x"] = -9_999_999_999
     learner = lrn("regr.ramp_mlp", epochs=16, seed=1).train(tp.as_task_regr(frame[:300], "y"))
     assert learner.predict_newdata(frame[300:]).score("regr.rsq") > 0.95
+
+
+def test_values_that_are_written_in_several_ways_are_not_pulled_apart():
+    rng = np.random.default_rng(0)
+    offsets, steps = rng.uniform(0, 100, N), rng.integers(1, 6, N) / 10
+    for noisy in ((offsets + steps) - offsets, np.where(offsets < 50, steps, np.float32(steps))):
+        [task] = po("respace").train([tp.as_task_regr({"x": noisy, "y": steps}, "y")])
+        np.testing.assert_allclose(task.data()["x"], steps, atol=1e-7)
+
+
+def test_a_linear_model_gets_skewed_numbers_as_they_are():
+    x = np.random.default_rng(0).lognormal(0, 4, N)
+    task = tp.as_task_regr({"x": x, "kind": ["a", "b"] * (N // 2), "y": 3 * x}, "y")
+    assert tp.as_learner(LinearRegression()).train(task).predict(task).score("regr.rsq") > 0.9999

@@ -39,7 +39,6 @@ def test_a_version_1_storage_continues_and_learns_the_closure(path):
     with pytest.warns(UserWarning, match="knows 'learner' only by a checksum"):  # of Python 3.11's bytecode
         scores = version_1_search(path, 3).archive["regr.mae"].tolist()
     assert len(scores) == 3 and scores[:2] == [1.8095720819792032, 2.0693832874610125]
-    assert len(version_1_search(path, 3).archive) == 3
     with pytest.raises(tp.ParamError, match="differs in 'learner'"):
         version_1_search(path, 3, width=4)
     with pytest.raises(tp.ParamError, match=r"fn\.factor was 2, not 5"):

@@ -41,7 +41,7 @@ def mixed_frame(n=24):
 @each_kind
 def test_defaults(kind):
     made = {"graph": around(nn("head")), "mlp": lrn("classif.mlp"), "module": lrn("classif.module", Net)}[kind]
-    job, _ = made.prepare(task_of())
+    job, _ = made.prepare(tp.tsk("iris"))
     assert (job.loss.id, job.optimizer.id, job.settings.batch_size) == ("cross_entropy", "adam", None)
     assert job.settings.epochs == {"graph": 1, "mlp": 200, "module": 100}[kind]
 

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
+import networkx
 import numpy as np
 import pytest
 import torch
@@ -28,6 +29,8 @@ class Noise(torch.nn.Module):
 DRAWS = {
     "torch": torch.randn_like,
     "dropout": lambda x: F.dropout(x, 0.5),
+    "dropout at a tensor's rate": lambda x: F.dropout(x, torch.tensor(0.5)),
+    "networkx": lambda x: networkx.gnp_random_graph(5, 0.5).number_of_edges(),
     "numpy": lambda x: np.random.rand(),
     "python": lambda x: random.random(),
 }

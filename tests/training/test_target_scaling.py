@@ -63,3 +63,14 @@ def test_the_warning_for_a_log_link_advises_neither_scaling_nor_ops_for_a_preset
     with pytest.warns(UserWarning, match="logarithms") as caught:
         lrn("regr.mlp", loss=gamma_with_log_link, epochs=1).train(CLAIMS)
     assert not any(advice in str(caught[0].message) for advice in ("scale_target=True", "nn(", "po("))
+
+
+def clamped_gamma(output, target):
+    return target / output.clamp(min=1e-6) + output.clamp(min=1e-6).log()
+
+
+@pytest.mark.parametrize("loss", [clamped_gamma, torch.nn.PoissonNLLLoss()])
+def test_losses_for_positive_targets_learn_large_ones(loss):
+    prediction = trained(loss).predict(CLAIMS)
+    assert prediction.score("regr.rsq") > 0.7
+    assert prediction.response.mean() == pytest.approx(CLAIMS.truth().mean(), rel=0.05)

@@ -11,6 +11,7 @@ from torchpipes.data.task import Task
 _MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without
 _CHANCES = (0.5, 0.05, 0.005)
 _MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _repeat_by_nature
+_NEARLY_ALL = 0.95
 _MANY, _MANY_OF_A_CLASS, _MIN_COPIES = 1 / 5, 1 / 3, 5
 
 
@@ -31,8 +32,8 @@ def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
 def originals(columns: Iterable[Column], task: Task) -> Array:
     """For each row, the position of the row that it is a copy of, or else its own.
 
-    A copy has the features and the target of another row, where chance would hardly give those features twice,
-    and where a fifth of all rows, or a third of a class, are like that.
+    A copy has the features and the target of another row, where chance would hardly give those features twice.
+    A few such rows count only if some feature has no other repeats.
     """
     columns, own = list(columns), np.arange(task.nrow)
     twins = first_equal_rows(columns, task.nrow)
@@ -45,7 +46,8 @@ def originals(columns: Iterable[Column], task: Task) -> Array:
         is_rare = chances < limit
         if not _repeat_by_nature(twins[is_rare], found[is_rare]):
             found = np.where(is_rare, found, own)
-            return found if _are_many(found != own, task) else own
+            has_unrounded = any(len(pd.unique(one.read()[distinct])) >= _NEARLY_ALL * len(distinct) for one in columns)
+            return found if has_unrounded or _are_many(found != own, task) else own
     return own
 
 
@@ -75,7 +77,7 @@ def _repeat_by_nature(same_features: Array, same_target_too: Array) -> bool:
 
 
 def _are_many(is_copy: Array, task: Task) -> bool:
-    """A source that repeats a row now and then will do so in new data too, where knowing the row pays."""
+    """A source of rounded values that repeats a row now and then will in new data too, where knowing it pays."""
     strata = task.strata()
     in_classes = [] if strata is None else zip(np.bincount(strata, is_copy), np.bincount(strata), strict=True)
     is_oversampled = any(copies >= max(_MANY_OF_A_CLASS * size, _MIN_COPIES) for copies, size in in_classes)

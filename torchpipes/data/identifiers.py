@@ -20,7 +20,10 @@ _THING = (
     r"record|respondent|row|sample|serial|sl|specimen|sr|student|subject|ticket|transaction|user)"
 )
 _NUMBERING = r"(?:id|no|nr|num|number|code|index|idx|name|names|ref|#)"
-_NUMBERED_THING = re.compile(rf"{_THING}{_NUMBERING}*|(?:no|nr|index|idx|unnamed|#)|samplecodenumber")
+_NUMBERED_THING = re.compile(rf"{_THING}{_NUMBERING}+|samplecodenumber")
+_PERHAPS_A_COUNTER = re.compile(rf"{_THING}|s?no|nr|index|idx|seq|unnamed|#|pid|mrn")
+_UNNAMED = re.compile(r"(?:\.\.\.|_c|column|level_)[01]")  # as readr, Spark, DuckDB and pandas call a first column
+_MAX_MEAN_STEP = 5  # of a counter, of which a task may have a sample; measurements that dense would repeat
 _TIME = re.compile(r"(?:time|timestamp|date|year|quarter|month|week|day|hour|minute|second|period|step|cycle)")
 
 
@@ -58,20 +61,30 @@ def identifiers(task: Task) -> list[str]:
 
 
 def _looks_like_one(name: str, column: Column) -> bool:
+    is_certain, is_possible = _by_name(name)
     if column.kind in NUMBERS:
-        return _has_name_of_one(name) and not (column.present() % 1).any()
+        if not is_possible or not len(values := column.present()) or (values % 1).any():
+            return False
+        return is_certain or bool(np.ptp(values) < _MAX_MEAN_STEP * len(values))
     if column.kind != "factor":
         return False
     are_codes = len(column.levels) >= _MIN_ROWS and not any(" " in str(label) for label in column.levels[:100])
-    return are_codes or _has_name_of_one(name)
+    return are_codes or is_possible
 
 
-def _has_name_of_one(name: str) -> bool:
-    """True for id, CustomerID, id_client, row_number or Patient. Not for price_index, cycle_no or day_id."""
+def _by_name(name: str) -> tuple[bool, bool]:
+    """Whether the name is an identifier's, as CustomerID and row_number are, and whether it may be, as loan or S.No.
+
+    Neither holds for price_index, cycle_no or day_id.
+    """
     words = [word.lower() for word in _WORD.findall(name)]
-    if not words or any(map(_TIME.fullmatch, words)):
-        return False
-    return any(map(_KEY.fullmatch, (words[0], words[-1]))) or bool(_NUMBERED_THING.fullmatch("".join(words)))
+    if any(map(_TIME.fullmatch, words)):
+        return False, False
+    first, last, joined = "".join(words[:1]), "".join(words[-1:]), "".join(words)
+    names_a_thing = _KEY.fullmatch(first) and re.fullmatch(_THING, joined.removeprefix(first))
+    is_certain = bool(_KEY.fullmatch(last) or _NUMBERED_THING.fullmatch(joined) or names_a_thing)
+    is_possible = _KEY.fullmatch(first) or _PERHAPS_A_COUNTER.fullmatch(joined) or _UNNAMED.fullmatch(name)
+    return is_certain, is_certain or bool(is_possible)
 
 
 def _count_distinct(columns: list[Column], task: Task) -> int:

@@ -44,21 +44,20 @@ class SearchIdentity:
 
     def difference(self, stored_digests: dict[str, str], stored_description: Description) -> str | None:
         """How a storage's search differs from this one, if it does."""
-        known = self.data if stored_description else self.data | self.code
-        parts = {name: part for name, part in known.items() if name in stored_digests}
+        parts = {name: part for name, part in (self.data | self.code).items() if name in stored_digests}
         changed = [name for name, digest in digests(**parts).items() if digest != stored_digests[name]]
-        if certain := [name for name in changed if name in self.data or not _may_only_look_changed(parts[name])]:
+        if certain := [name for name in changed if name in self.data or not _has_bytecode(parts[name])]:
             return f"it differs in {listing(certain)}"
-        if changed:
-            warnings.warn(
-                f"This storage of version 0.1 knows {listing(changed)} only by a checksum, which an upgrade of Python "
-                "or torchpipes can change, and which differs now. The search goes on. If you have changed that part "
-                "yourself, the scores do not compare: use a new path.",
-                stacklevel=2,
-            )
         for name in self.code:
             if found := contradiction(stored_description, self._description_of(name)):
                 return f"it differs in {name!r}, as {found}"
+        if changed:
+            warnings.warn(
+                f"This storage of version 0.1 knows {listing(changed)} only by a checksum of your compiled code, which "
+                "differs now, as it does under any other Python. The search goes on. If you have changed that part "
+                "yourself, the scores do not compare: use a new path.",
+                stacklevel=2,
+            )
         return None
 
     def _description_of(self, name: str) -> Description:
@@ -72,9 +71,20 @@ def _graph_or_task(value: Any) -> Node | None:
     return Node("a task", {" (data)": digests(task=value)["task"]}) if isinstance(value, Task) else None
 
 
-def _may_only_look_changed(value: Any) -> bool:
-    """Each Python has its own bytecode, and `ppl("robustify")` had no `respace`."""
-    return isinstance(value, CodeType | Respace) or any(map(_may_only_look_changed, _parts(value) or ()))
+def _has_bytecode(value: Any) -> bool:
+    return isinstance(value, CodeType) or any(map(_has_bytecode, _parts(value) or ()))
+
+
+def _without_respace(graph: Graph) -> list[Any]:
+    """The edges and ops that version 0.1 had, whose `ppl("robustify")` lacked that op."""
+    ops = {id: op for id, op in graph.pipeops.items() if not isinstance(op, Respace)}
+    after = {edge.src_id: edge for edge in graph.edges if edge.src_id not in ops}
+    edges = [
+        edge._replace(dst_id=then.dst_id, dst_channel=then.dst_channel) if (then := after.get(edge.dst_id)) else edge
+        for edge in graph.edges
+        if edge.src_id in ops
+    ]
+    return [edges, ops]
 
 
 def _hashed(value: Array | torch.Tensor) -> str:
@@ -118,7 +128,7 @@ def _parts(value: Any) -> list[Any] | None:
 def _parts_in_first_format(value: Any) -> list[Any] | None:
     """The first storages have digests of the learner and the measures, and no description. This must not change."""
     if isinstance(value, Graph):
-        return [value.edges, value.pipeops]
+        return _without_respace(value)
     if isinstance(value, Configurable):
         values = {name: one for name, one in value.param_set.values.items() if not name.endswith("progress")}
         return [type(value), value.id, value.config, values]

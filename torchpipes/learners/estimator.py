@@ -123,7 +123,7 @@ class SklearnLearner(Wrapper):
             is_plain = all(kind in NUMBERS for kind in task.feature_types.values()) and not any(
                 task.missings().values()
             )
-            chosen = _robustify() if self._chooses_preprocessing and not is_plain else None
+            chosen = _robustify(self.config.estimator) if self._chooses_preprocessing and not is_plain else None
         return as_graph(chosen or po("nop"))
 
     def _weights(self, estimator: Any, task: Task) -> dict[str, Array]:
@@ -136,8 +136,10 @@ class SklearnLearner(Wrapper):
         return {f"{prefix}sample_weight": task.weights.copy()}
 
 
-def _robustify() -> Graph:
-    """A linear model needs its features linear, so they are respaced only where a tree's float32 would lose them."""
+def _robustify(estimator: Any) -> Graph:
+    """A linear model needs its features linear. Others get them respaced where a tree's float32 would lose them."""
+    if type(estimator).__module__.startswith("sklearn.linear_model"):
+        return as_graph(ppl("robustify", respace=False))
     graph: Graph = ppl("robustify")
     graph.param_set.set_values({"respace.tolerance": 1e6, "respace.reach": 1e30})
     return graph

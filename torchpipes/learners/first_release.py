@@ -1,6 +1,7 @@
-"""The migration of version 0.1's checkpoints: their fits go on with the data as that version prepared them."""
+"""The migration of version 0.1's checkpoints: their fits go on with the defaults that they began with."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import Any
 
 from torchpipes.data.selectors import selector_none
 from torchpipes.graph.graph import Graph
@@ -10,10 +11,23 @@ from torchpipes.pipeops.preprocessing.spacing import Respace
 _OF_MLP = {"epochs": 100, "patience": 0}
 
 
-def restore_defaults(graph: Graph, model: PipeOpTorchModel, learner_id: str, given: Container[str]) -> None:
-    """No graph had `respace`, and `mlp` ran 100 epochs without stopping early. The user has set the `given` names."""
+def restore_defaults(
+    graph: Graph, model: PipeOpTorchModel, identity: Mapping[str, Any], learner_id: str, given: Container[str]
+) -> None:
+    """No graph had `respace`, `mlp` did not stop early, and `realmlp` went by the error rate for rare classes too.
+
+    `identity` is the checkpoint's, and `given` are the names that the user has set.
+    """
     for op in graph.pipeops.values():
         if isinstance(op, Respace):
             op.param_set["affect_columns"] = selector_none()
-    if learner_id.endswith(".mlp"):
+    if model.param_vals.patience and identity["number of validation rows"] == "0":  # also a graph taken from `mlp`
+        model.param_set.set_values(_OF_MLP)
+    elif learner_id.endswith(".mlp"):
         model.param_set.set_values({name: value for name, value in _OF_MLP.items() if name not in given})
+    elif (
+        learner_id == "classif.realmlp"
+        and not model.param_vals.measures_valid
+        and "classif.ce" in identity["measures_valid"]
+    ):
+        model.param_set["measures_valid"] = "classif.ce"

@@ -169,8 +169,10 @@ class Learner(params.Configurable):
         seed = checkpoint["seed"] if checkpoint and not isinstance(settings.seed, int) else settle_seed(settings.seed)
         if share_a_fit(settings.distributed):
             seed, checkpoint = of_first_process((seed, checkpoint))
-        if is_of_first_release(checkpoint):
-            restore_defaults(graph, model, getattr(self, "default_id", ""), self.param_set.values)
+        if checkpoint and is_of_first_release(checkpoint):
+            restore_defaults(
+                graph, model, checkpoint["identity"], getattr(self, "default_id", ""), self.param_set.values
+            )
         else:
             task = self._usable(task)
         schema, settings = task.schema(), model.param_vals

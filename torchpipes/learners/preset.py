@@ -50,8 +50,8 @@ class Preset(Learner):
         """A new graph for the present parameter values, to print, plot or take apart."""
         twin, given = self.clone(), self.param_set.values
         defaults = {name: value for name, value in self._defaults().items() if name not in given}
-        if "measures_valid" in defaults and self.validate is None and not self.param_set["patience"]:
-            del defaults["measures_valid"]
+        if self.validate is None and not self.param_set["patience"]:
+            defaults = {name: value for name, value in defaults.items() if name not in ("measures_valid", "calibrate")}
         twin.param_set.set_values(defaults)
         return chain_graphs([self._network(self.param_vals), twin._parts["training"]])
 

@@ -24,12 +24,16 @@ def branch(
     return po("branch", options, **ids[0]) >> gunion(paths) >> po("unbranch", options, **ids[1])
 
 
-def robustify() -> Graph:
-    """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories."""
+def robustify(respace: bool = True) -> Graph:
+    """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories.
+
+    Before a linear model, pass `respace=False`, which keeps skewed numbers linear.
+    """
     numbers = selector_type(["numeric", "integer"])
     indicators = po("select", selector=numbers) >> po("missind", type="numeric")
-    respace, scale = (po(key, affect_columns=~selector_grep(WAVE_NAMES)) for key in ("respace", "scale"))
-    filled = respace >> po("imputemedian") >> scale >> po("collapsefactors") >> po("encode")
+    spacing, scale = (po(key, affect_columns=~selector_grep(WAVE_NAMES)) for key in ("respace", "scale"))
+    filled = po("imputemedian") >> scale >> po("collapsefactors") >> po("encode")
+    filled = spacing >> filled if respace else filled
     return po("datefeatures") >> [filled, indicators] >> po("featureunion")
 
 

@@ -177,8 +177,14 @@ class ModelClassif(PipeOpTorchModel):
             None, description="The probability from which the response is positive; by default 0.5."
         )
         calibrate: bool = pydantic.Field(
-            False, description="Fit a factor and intercepts on the logits to the validation rows, if there are any."
+            False, description="Fit a factor and intercepts on the logits to the validation rows."
         )
+
+        @pydantic.model_validator(mode="after")
+        def _has_rows_to_calibrate_on(self) -> Any:
+            if self.calibrate and self.validate is None and not self.patience:
+                raise ValueError("calibrate needs validation data: set validate, as in validate=0.2")
+            return self
 
     def _check_task(self, task: Task) -> None:
         if self.param_vals.threshold is not None and task.task_type == "classif" and task.output_dim > 1:

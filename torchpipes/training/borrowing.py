@@ -30,7 +30,7 @@ _NUMPY_METHODS = {"rvs", "sample"}
 _NUMPY_ARGUMENTS = {"random_state", "rng", "seed"}
 # torch's draws can go to another generator, unless code handles the global state or runs where no mode sees it.
 _TORCH_NAMES = {
-    *("manual_seed", "get_rng_state", "set_rng_state", "fork_rng", "default_generator"),
+    *("manual_seed", "initial_seed", "get_rng_state", "set_rng_state", "fork_rng", "default_generator"),
     *("checkpoint", "checkpoint_sequential", "compile", "inference_mode"),
     *("register_hook", "register_full_backward_hook", "register_post_accumulate_grad_hook"),
 }
@@ -78,6 +78,8 @@ def _package(one: Any) -> str:
 def _needs(one: Any) -> Iterator[Library]:
     if id(one) in _GLOBALS:
         yield _GLOBALS[id(one)]
+    elif _package(one) == "networkx" and callable(one) and not isinstance(one, type):
+        yield from ("python", "numpy")
     elif type(one) is FunctionType:
         is_known = _package(one) in _KNOWN
         names = {one.__name__} if is_known else _names(one.__code__)[0]

@@ -122,7 +122,7 @@ class _OwnGenerator(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         draws, drops = _how_it_draws(getattr(func, "__name__", ""))
-        if not (draws or (drops and any(isinstance(one, float) and one for one in (*args, *kwargs.values())))):
+        if not (draws or (drops and any(map(_may_be_a_rate, (*args, *kwargs.values()))))):
             return func(*args, **kwargs)
         generator = generators().torch
         if func is F.dropout and _is_usual_dropout(*args, **kwargs):  # torch's arithmetic, without the slow detour
@@ -131,13 +131,18 @@ class _OwnGenerator(TorchFunctionMode):
         return call_drawing_from(generator, func, args, kwargs)
 
 
+def _may_be_a_rate(value: Any) -> bool:
+    is_tensor_of_one = isinstance(value, torch.Tensor) and value.numel() == 1
+    return is_tensor_of_one or (isinstance(value, float | np.floating) and bool(value))
+
+
 @cache
 def _how_it_draws(name: str) -> tuple[bool, bool]:
     return bool(_DRAWS.search(name)), bool(_DROPS.search(name))
 
 
 def _is_usual_dropout(input: torch.Tensor, p: float, training: bool, inplace: bool) -> bool:
-    return training and not inplace and 0 < p < 1 and input.is_cpu
+    return training and not inplace and type(p) is float and 0 < p < 1 and input.is_cpu
 
 
 def draws_from_generators[T](function: Callable[[], T], borrowing: Collection[Library] | None = None) -> tuple[T, bool]:

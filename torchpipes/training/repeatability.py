@@ -29,7 +29,10 @@ def check_repeatable(network: nn.Module, inputs: Sequence[Tensor]) -> None:
 
     with seeded(0, inputs[0].device), evaluating(network):
         if isinstance(network, torch.fx.GraphModule):
-            Checker(network).run(*map(torch.clone, inputs))
+            checker = Checker(network)
+            checker.args_iter = map(torch.clone, inputs)
+            for node in network.graph.nodes:  # `run` would start a thread for its progress bar
+                checker.env[node] = checker.run_node(node)
         elif _varies(network, inputs, {}):
             culprits.append(f"The module {type(network).__name__}")
     if culprits:

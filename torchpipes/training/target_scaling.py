@@ -43,8 +43,13 @@ def with_target_scaling(job: Job, decoder: Decoder, output: Any) -> tuple[Decode
     assert standard.center is not None and standard.scale is not None
     size = float(standard.center.hypot(standard.scale).max())
     began_unscaled = job.checkpoint is not None and job.checkpoint["identity"].get("scale_target") == "False"
-    if takes == "log_rates" or began_unscaled or not size or 1 / _FAR <= size <= _FAR:
+    if began_unscaled or not size or 1 / _FAR <= size <= _FAR:
         return decoder, None
+    if takes == "log_rates":
+        if not (ends_linearly and (standard.center > 0).all()):
+            return decoder, None
+        from_mean = _Units(torch.ones_like(standard.center), standard.center.log(), size)
+        return replace(decoder, center=from_mean.offset, scale=from_mean.scale), from_mean.around
     if can_try and ends_linearly and (units := _Trial(job, scaled).units()):
         return scaled, units.around
     if is_non_negative(main) and not decoder.has_members and (standard.center > 0).all():
@@ -105,7 +110,8 @@ class _Trial:
         halved = (self._target - (self._own.offset / self._own.scale).float()) / 2
         *rises, when_halved = self._rises(units, halved)
         if _are_rises(rises) and not when_halved < 0:
-            return replace(units, divisor=sum(rises) / len(rises))  # optimizers expect gradients near 1
+            # Optimizers expect gradients near 1. The least rise, since a clamp or a pole can make others huge.
+            return replace(units, divisor=min(rise for rise in rises if rise))
         # A loss such as log(cosh(error)) overflows in the target's units, and can only be meant for standard ones.
         return _STANDARD if self._takes_differences() and _are_rises(self._rises(_STANDARD)) else None
 

@@ -2,16 +2,19 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
+from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.graph.graph import GraphLike, chain_graphs
-from torchpipes.learners.learner import model_op
+from torchpipes.learners.learner import Trained, model_op
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import EARLY_STOPPING, Activation, activation_op
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
+from torchpipes.training.job import Job
 
 
 class _Mlp(Preset):
@@ -42,6 +45,14 @@ class _Mlp(Preset):
         has_own_plan = "epochs" in given or given.get("patience") == 0 or given.get("validate", 0) is None
         return {} if has_own_plan else super()._defaults()
 
+    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+        """Rows are held out unasked only where that is possible."""
+        require_task(task)
+        is_unasked = self._defaults() and not {"validate", "patience"} & self.param_set.values.keys()
+        if is_unasked and not _can_spare_rows(task.filter(row_ids)):
+            return self.clone(patience=0).prepare(task, row_ids)
+        return super().prepare(task, row_ids)
+
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         widths = (param_vals.neurons,) if isinstance(param_vals.neurons, int) else param_vals.neurons
         if param_vals.n_layers is not None:
@@ -49,6 +60,11 @@ class _Mlp(Preset):
         activation = activation_op(param_vals.activation, **param_vals.activation_args)
         hidden = [nn("linear", out_features=width) >> activation >> nn("dropout", p=param_vals.p) for width in widths]
         return chain_graphs([ppl("robustify"), po("torch_ingress_num", lazy=True), *hidden, nn("head")])
+
+
+def _can_spare_rows(task: Task) -> bool:
+    n_rows = task.nrow if task.weights is None else np.count_nonzero(task.weights)
+    return bool(n_rows >= 30) and (task.groups is None or len(np.unique(task.groups)) > 1)
 
 
 @mlr_learners.builtin

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torchpipes import params
 from torchpipes.data.selectors import selector_cardinality_greater_than, selector_union
 from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.task_types import TaskClassif
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.learner import Trained
 from torchpipes.learners.preset import Preset
@@ -77,13 +78,17 @@ class ClassifRealMlp(_RealMlp):
     Params = _Params
 
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
-        """Where the plain error rate is not the aim, the loss picks the best epoch."""
+        """Where the plain error rate is not the aim, or cannot tell the epochs apart, the loss picks the best epoch."""
         require_task(task)
         given = self.param_set.values
         has_other_aim = task.task_type != "classif" or self.config.loss or given.get("loss.class_weight") is not None
-        if has_other_aim and "measures_valid" not in given:
+        if "measures_valid" not in given and (has_other_aim or _has_few_errors_to_make(task.filter(row_ids))):
             return self.clone(measures_valid=()).prepare(task, row_ids)
         return super().prepare(task, row_ids)
+
+
+def _has_few_errors_to_make(task: Task) -> bool:
+    return isinstance(task, TaskClassif) and bool((totals := task.class_totals()).max() > 0.9 * totals.sum())
 
 
 @mlr_learners.builtin

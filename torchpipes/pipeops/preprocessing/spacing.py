@@ -16,6 +16,7 @@ _MAX_WIDE_GAPS = 8
 _RANK_WIDTH = 0.25  # what all rows take at least, as a share of the range
 _SMALLEST, _LARGEST = 1e-300, 1e306  # between these, widths and slopes are finite
 _TOO_LARGE_TO_SUM = 1e100
+_NEAR, _ROUNDING, _MAX_NOISY_VALUES = 1e-6, 1e-10, 1000
 
 
 def _clipped(values: Array, lowest: float, highest: float) -> Array:
@@ -48,6 +49,7 @@ class Respace(PipeOpColumnwise):
         distinct, counts = np.unique(np.where(np.abs(values) < _SMALLEST, 0, values), return_counts=True)
         if is_constant(distinct):
             return np.full(2, distinct[:1].sum()), None
+        distinct, counts = _without_rounding_noise(distinct, counts)
         gaps = np.diff(distinct)
         narrowed = _narrowed(gaps, self.param_vals.tolerance / 8)
         is_narrowed = narrowed < gaps
@@ -69,6 +71,17 @@ class Respace(PipeOpColumnwise):
         if moved is None:
             return {name: column.map(partial(_clipped, lowest=knots[0], highest=knots[1]), column.kind)}
         return {name: column.map(partial(interpolated, knots=knots, scores=moved))}
+
+
+def _without_rounding_noise(distinct: Array, counts: Array) -> tuple[Array, Array]:
+    """A few values that are each written in several ways, as 0.3 and 0.1 + 0.2 are, count as one each."""
+    [ends] = np.nonzero(np.diff(distinct) > _NEAR * np.abs(distinct[1:]))
+    if not 0 < len(ends) < min(_MAX_NOISY_VALUES, len(distinct) - 1):
+        return distinct, counts
+    runs = np.split(distinct, ends + 1)
+    kept = [run[:1] if np.ptp(run) <= _ROUNDING * abs(run[0]) or is_constant(run) else run for run in runs]
+    starts = np.searchsorted(distinct, np.concatenate(kept))
+    return distinct[starts], np.add.reduceat(counts, starts)
 
 
 def _narrowed(gaps: Array, limit: float) -> Array:
