@@ -8,7 +8,7 @@ from optuna.trial import TrialState, create_trial
 from sklearn.dummy import DummyRegressor
 
 import torchpipes as tp
-from tests.evaluation.stored_search import version_1_search
+from tests.evaluation.stored_search import version_1_search, version_1_search_of_a_table
 from torchpipes.evaluation.search import Search
 
 ZEROS = tp.as_task_regr({"x": range(12), "y": [0.0] * 12}, "y")
@@ -43,6 +43,13 @@ def test_a_version_1_storage_continues_and_learns_the_closure(path):
         version_1_search(path, 3, width=4)
     with pytest.raises(tp.ParamError, match=r"fn\.factor was 2, not 5"):
         version_1_search(path, 3, factor=5)
+
+
+def test_a_version_1_storage_of_robustify_continues_and_refuses_another_learner(path):
+    shutil.copy(Path(__file__).with_name("search_v1_robustify.db"), path)
+    with pytest.raises(tp.ParamError, match="differs in 'learner'"):
+        version_1_search_of_a_table(path, 3, epochs=2)
+    assert len(version_1_search_of_a_table(path, 3).archive) == 3
 
 
 def test_a_storage_knows_what_a_function_reads_and_forgets_what_it_changes(path):

@@ -25,6 +25,8 @@ from torchpipes.training.description import Description, Node, contradiction, de
 from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
 from torchpipes.training.randomness import seeded
 
+_NOT_IN_FIRST_FORMAT = re.compile(r"progress$|\brespace(_\d+)?\.")
+
 
 def digests(**parts: Any) -> dict[str, str]:
     """A checksum of each part that is the same in every process."""
@@ -130,7 +132,7 @@ def _parts_in_first_format(value: Any) -> list[Any] | None:
     if isinstance(value, Graph):
         return _without_respace(value)
     if isinstance(value, Configurable):
-        values = {name: one for name, one in value.param_set.values.items() if not name.endswith("progress")}
+        values = {name: one for name, one in value.param_set.values.items() if not _NOT_IN_FIRST_FORMAT.search(name)}
         return [type(value), value.id, value.config, values]
     if isinstance(value, type):  # the methods count if they are the user's
         is_library = value.__module__.partition(".")[0] in ("torch", "sklearn")

@@ -37,6 +37,7 @@ from torchpipes.pipeops.model import (
     SetLoss,
     SetOptimizer,
 )
+from torchpipes.pipeops.preprocessing.spacing import Respace
 from torchpipes.training.borrowing import needed_by
 from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
 from torchpipes.training.checkpoints import is_of_first_release
@@ -282,7 +283,7 @@ class GraphLearner(Learner):
 
     def _default_id(self) -> str:
         """The ops that not every learner has. A checksum tells long chains with one beginning apart."""
-        graph, common = self.config.graph, (PipeOpTorchIngress, IngressLazy, *_PREFIXES)
+        graph, common = self.config.graph, (PipeOpTorchIngress, IngressLazy, Respace, *_PREFIXES)
         ids = [id for id in graph.ids(sorted=True) if not isinstance(graph.pipeops[id], common)]
         if len(name := ".".join(ids)) <= _MAX_DEFAULT_ID:
             return name or "graph"
