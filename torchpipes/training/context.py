@@ -78,6 +78,7 @@ class Context:
         self.batch_size_predict: int = self.settings.batch_size_predict or (
             self.batches.batch_size if may_grow else predict_batch_size(per_row, self.batches.batch_size)
         )
+        self.outputs_per_row = main_output(output).shape[1:].numel()
         n_weights = sum(weight.numel() for weight in self.parameters.values())
         self.work_per_step = max(meter.work // n_trial_rows, n_weights) * self.batches.batch_size
         self.n_threads: int = self.settings.num_threads or threads_for(self.work_per_step)

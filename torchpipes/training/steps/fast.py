@@ -42,7 +42,8 @@ class FastStep(PlainStep):
         self._derivative = (
             derivative_of(ctx.job.loss, ctx.task_train) if is_simple and not self._needs_closure else None
         )
-        per_batch = ctx.batches.batch_size * sum(tensor.shape[1:].numel() for tensor in (*data.inputs, data.target))
+        per_row = sum(tensor.shape[1:].numel() for tensor in data.inputs) + ctx.outputs_per_row
+        per_batch = ctx.batches.batch_size * per_row
         self.steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
