@@ -196,7 +196,7 @@ def test_the_held_out_prediction_for_noise_is_no_better_than_chance():
         learner = quick(n_members=8, epochs=24, eval_freq=1, seed=seed, batch_size=160, opt__lr=0.3).train(task)
         return learner.oof_prediction.score("classif.auc")
 
-    assert np.mean([auc(seed) for seed in range(4)]) < 0.55  # the epochs that those rows choose give 0.6
+    assert np.mean([auc(seed) for seed in range(4)]) < 0.55  # the epochs that those rows choose give 0.65
 
 
 def test_there_are_no_more_folds_than_the_rarest_class_can_score():

@@ -11,8 +11,8 @@ from torchpipes.data.task import Task
 _MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without
 _CHANCES = (0.5, 0.05, 0.005)
 _MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _repeat_by_nature
-_NEARLY_ALL = 0.95
-_MANY, _MANY_OF_A_CLASS, _MIN_COPIES = 1 / 5, 1 / 3, 5
+NEARLY_ALL = 0.95  # of the rows
+_MANY, _MANY_OF_A_CLASS, _MIN_COPIES = 1 / 5, 1 / 3, 5  # see _are_many
 
 
 def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
@@ -46,7 +46,7 @@ def originals(columns: Iterable[Column], task: Task) -> Array:
         is_rare = chances < limit
         if not _repeat_by_nature(twins[is_rare], found[is_rare]):
             found = np.where(is_rare, found, own)
-            has_unrounded = any(len(pd.unique(one.read()[distinct])) >= _NEARLY_ALL * len(distinct) for one in columns)
+            has_unrounded = any(len(pd.unique(one.read()[distinct])) >= NEARLY_ALL * len(distinct) for one in columns)
             return found if has_unrounded or _are_many(found != own, task) else own
     return own
 
@@ -77,7 +77,10 @@ def _repeat_by_nature(same_features: Array, same_target_too: Array) -> bool:
 
 
 def _are_many(is_copy: Array, task: Task) -> bool:
-    """A source of rounded values that repeats a row now and then will in new data too, where knowing it pays."""
+    """Whether the copies fill enough of the table, or of one class, to come from a join or from oversampling.
+
+    Occasional repeats of rounded values also occur in new data, so a model gains from remembering them.
+    """
     strata = task.strata()
     in_classes = [] if strata is None else zip(np.bincount(strata, is_copy), np.bincount(strata), strict=True)
     is_oversampled = any(copies >= max(_MANY_OF_A_CLASS * size, _MIN_COPIES) for copies, size in in_classes)

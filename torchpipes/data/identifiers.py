@@ -6,11 +6,10 @@ from functools import cache
 import numpy as np
 
 from torchpipes.data.column import NUMBERS, Column
-from torchpipes.data.copies import first_equal_rows, target_codes
+from torchpipes.data.copies import NEARLY_ALL, first_equal_rows, target_codes
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, listing
 
-_NEARLY_ALL = 0.95
 _MIN_ROWS = 20
 _WORD = re.compile(r"ID(?=s?\b)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|#")
 _KEY = re.compile(r"id|ids|uid|uuid|guid|pk|key|identifier")
@@ -50,12 +49,12 @@ def identifiers(task: Task) -> list[str]:
         """A shop's id repeats too. But its rows differ, or nothing else tells the shops apart."""
         n_rows = _count_distinct([*task.columns.values(), Column("integer", target_codes(task))], task)
         are_copies = n_rows >= _MIN_ROWS and _count_distinct(others, task) >= n_rows / 2
-        return _NEARLY_ALL * n_rows if are_copies else np.inf
+        return NEARLY_ALL * n_rows if are_copies else np.inf
 
     def is_distinct(column: Column) -> bool:
         present = column.read()[~column.is_missing()]
         n_values = len(np.unique(present))
-        return n_values >= _NEARLY_ALL * max(len(present), task.nrow / 2) or n_values >= fewest_values_among_copies()
+        return n_values >= NEARLY_ALL * max(len(present), task.nrow / 2) or n_values >= fewest_values_among_copies()
 
     return [name for name in suspects if is_distinct(task.columns[name])]
 

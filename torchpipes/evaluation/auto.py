@@ -201,7 +201,8 @@ def _calibrated(bag: Bag, task: Task, splits: Sequence[Split]) -> Bag:
     assert held_out is not None
     [loss] = (op._parts[""] for op in graph.pipeops.values() if isinstance(op, SetLoss))
     calibrator = Calibrator(task, loss, model_op(graph).param_vals)
-    # The members' own predictions for those rows are too kind, and those of epochs from fewer rows are too harsh.
+    # A member's own predictions for those rows are optimistic, as the rows chose its epoch. The out-of-fold ones are
+    # pessimistic, as fewer rows chose theirs. So the members' calibration is fitted to both.
     sample = calibrator.sample_of(held_out)
     own_rows = zip(members, (np.intersect1d(split.test, sample.row_ids) for split in splits), strict=False)
     own = merged(task, [member.predict(task, rows) for member, rows in own_rows if len(rows)])

@@ -1,6 +1,5 @@
 """Any scikit-learn estimator as a learner."""
 
-import inspect
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -21,6 +20,7 @@ from torchpipes.data.task_types import TaskClassif, TaskRegr
 from torchpipes.errors import DataError
 from torchpipes.graph.graph import Graph, as_graph
 from torchpipes.learners.wrapper import SeedParams, Wrapper
+from torchpipes.params.signature import takes_any_keyword
 from torchpipes.registry.lookups import po, ppl
 from torchpipes.training.borrowing import needed_by
 from torchpipes.training.randomness import seed_for, seeded
@@ -130,7 +130,7 @@ class SklearnLearner(Wrapper):
         if task.weights is None:
             return {}
         prefix, last = _last_step(estimator)
-        passes_arguments_on = inspect.getfullargspec(inspect.unwrap(last.fit)).varkw is not None  # as ensembles do
+        passes_arguments_on = takes_any_keyword(last.fit)  # as ensembles do
         if not (has_fit_parameter(last, "sample_weight") or passes_arguments_on):
             raise DataError(f"The task has row weights, but {self.id} takes no sample_weight.")
         return {f"{prefix}sample_weight": task.weights.copy()}

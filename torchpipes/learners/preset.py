@@ -9,7 +9,7 @@ from pydantic import Field
 from torchpipes import params
 from torchpipes.data.identifiers import without_identifiers
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.task import RowIds, Task
+from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.errors import in_a_preset
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
 from torchpipes.learners.learner import Learner, Trained, TrainingConfig, completed, model_op, training_slots
@@ -64,6 +64,9 @@ class Preset(Learner):
         return model_op(self._parts["training"]).prediction_values()
 
     def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+        require_task(task)
+        if values := self._defaults_for(task.filter(row_ids)):
+            return self.clone(param_vals=values).prepare(task, row_ids)
         with in_a_preset(self._chooses_preprocessing):
             job, trained = super().prepare(task, row_ids)
         return replace(job, is_preset=True), trained
@@ -108,6 +111,10 @@ class Preset(Learner):
 
     def _defaults(self) -> dict[str, Any]:
         return self._in_force(self.training_defaults)
+
+    def _defaults_for(self, task: Task) -> dict[str, Any]:
+        """The values that these training rows call for, of parameters that the user has not set."""
+        return {}
 
     def _in_force(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
         """Without the entries for those parts that the user has replaced."""

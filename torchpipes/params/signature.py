@@ -27,6 +27,11 @@ def named_arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter
     return {name: p for name, p in arguments.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    """Whether a class or function has `**kwargs`."""
+    return any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
+
+
 def call_with_declared(function: Callable[..., Any], offered: dict[str, Any], /, **given: Any) -> Any:
     """Call `function` with `given`, and with those of the `offered` arguments that it names."""
     declared = named_arguments(function)

@@ -16,7 +16,13 @@ from torchpipes.errors import GraphError, ParamError, listing
 from torchpipes.graph.channel import VARARG, channel_names
 from torchpipes.graph.ids import valid_id
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
-from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature, signature_of
+from torchpipes.params.signature import (
+    call_with_declared,
+    named_arguments,
+    params_from_signature,
+    signature_of,
+    takes_any_keyword,
+)
 from torchpipes.shapes import Shapes
 
 Channels = int | str | Sequence[str]
@@ -85,7 +91,7 @@ def apply_shape_rule(
     if rule is None:
         return NotImplemented  # type: ignore[no-any-return]
     offered = {"shapes_in": shapes_in, "param_vals": param_vals, "task": task}
-    return rule(**offered) if _takes_any_keyword(rule) else call_with_declared(rule, offered)
+    return rule(**offered) if takes_any_keyword(rule) else call_with_declared(rule, offered)
 
 
 def module_params(
@@ -98,7 +104,7 @@ def module_params(
     if not (isinstance(declared, type) and issubclass(declared, params.Params)):
         raise ParamError(f"{id}: param_set must be a subclass of torchpipes.Params, got {declared!r}.")
     extra = [name for name in declared.model_fields if name not in named_arguments(module)]
-    if extra and not _takes_any_keyword(module):
+    if extra and not takes_any_keyword(module):
         raise ParamError(f"{id}: param_set has {listing(extra)}, which the module does not take.")
     if lacking := [name for name in _required(module) if name not in (*without, *declared.model_fields)]:
         raise ParamError(f"{id}: the module needs {listing(lacking)}, which param_set lacks.")
@@ -144,10 +150,6 @@ def _channels(id: str, stem: str, given: Channels) -> tuple[str, ...]:
 
 def _required(function: Callable[..., Any]) -> list[str]:
     return [name for name, argument in named_arguments(function).items() if argument.default is argument.empty]
-
-
-def _takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in signature_of(function).parameters.values())
 
 
 def _is_off_by_default(function: Callable[..., Any], name: str) -> bool:

@@ -34,9 +34,9 @@ class Calibration:
         return torch.add(self.intercepts, logits, alpha=self.factor)
 
     def apply(self, prediction: Prediction) -> None:
-        """Calibrate a prediction in place, since rows times classes can fill the memory."""
+        """Calibrate a prediction in place. Each step frees the last one's matrix, which may be large."""
         prediction.values = prediction.logits()
-        torch.from_numpy(prediction.values).mul_(self.factor).add_(self.intercepts)
+        prediction.values = self(torch.from_numpy(prediction.values)).numpy()
         prediction.values = prediction.with_logits(prediction.values).values
 
 
@@ -47,6 +47,7 @@ class Calibrator:
         self._task, self._loss = task, loss.inner if isinstance(loss, MemberLoss) else loss
         self._has_softmax = isinstance(task, TaskClassif) and not task.is_binary
         self._may_shift = isinstance(self._loss, CrossEntropy) and not (settings.sampler or settings.batch_sampler)
+        self._base_rates = self._shares(task)
 
     def sample_of(self, prediction: Prediction) -> Prediction:
         """As many of its rows as a calibration needs."""
@@ -66,17 +67,21 @@ class Calibrator:
         """
         n_rows = min(_MAX_VALUES // self._task.output_dim, _MAX_ROWS_TO_PREDICT)
         sample = self._task.take(at_most(n_rows, self._task.nrow))
-        sizes = self._shares(self._task) if self._has_softmax else None
-        sums, values = np.zeros((2, sample.nrow, sample.output_dim)), 0
+        sizes = self._base_rates if self._has_softmax else None
+        mean, mean_square = np.zeros((2, sample.nrow, sample.output_dim))
+        total_probabilities = 0
         for predict in members:
             prediction = predict(sample)
             logits = np.nan_to_num(prediction.logits().astype(float))
             if self._has_softmax:
                 logits -= np.average(logits, 1, sizes)[:, None]
-            sums, values = sums + np.array([logits, logits**2]) / len(members), values + prediction.values
-        signal, noise = (np.average(one, weights=sizes) for one in (sums[0].var(0), (sums[1] - sums[0] ** 2).mean(0)))
+            mean += logits / len(members)
+            mean_square += logits**2 / len(members)
+            total_probabilities += prediction.values
+        signal = np.average(mean.var(0), weights=sizes)  # the variance between rows
+        noise = np.average((mean_square - mean**2).mean(0), weights=sizes)  # and between members
         factor = float(np.clip(1 + noise / signal, 1, _MAX_SHARPENING)) if signal else 1.0
-        logits = prediction.with_values(sample, values / len(members)).logits().astype(float)
+        logits = prediction.with_values(sample, total_probabilities / len(members)).logits().astype(float)
         return self._least_log_loss(logits, self._probabilities(logits), self._weights(sample), factor)
 
     def _examples(self, held_out: Prediction) -> tuple[Array, Array, Array]:
@@ -84,7 +89,7 @@ class Calibrator:
         sample = self.sample_of(held_out)
         target, weights = sample.task.encode_target().numpy(), self._weights(sample.task)
         if target.ndim == 1:  # weighted to the true classes' shares, or intercepts would learn the sample's
-            weights *= (self._shares(self._task) / self._shares(sample.task))[target]
+            weights *= (self._base_rates / self._shares(sample.task))[target]
             target = target[:, None] == np.arange(self._task.output_dim)
         return sample.logits(), target.astype(float), weights
 
@@ -107,7 +112,7 @@ class Calibrator:
         from scipy.optimize import minimize
         from scipy.special import log_expit, log_softmax
 
-        shares = self._shares(self._task)
+        shares = self._base_rates
         base = np.log(shares / (shares.mean() if self._has_softmax else 1 - shares)) * self._may_shift
         distances = (factor or 1) * (np.nan_to_num(logits) - base)
         # Normal priors around no change, since a few rows that are all right would ask for certainty.

@@ -159,7 +159,8 @@ class _Store:
 def _start_method() -> str:
     """The user's, or on Linux a fork, which takes no seconds of imports. torch cannot use that of joblib's workers."""
     chosen, known = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()
-    return chosen if chosen in known else "fork" if sys.platform == "linux" else known[0]
+    default = "fork" if sys.platform == "linux" else known[0]
+    return chosen if chosen in known else default
 
 
 class Stream:

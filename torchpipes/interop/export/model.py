@@ -68,9 +68,8 @@ def _calibrated(probabilities: str, calibration: Calibration, task: Task, writer
         intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
         odds = node("Add", probabilities, TINY_SHARE)
     else:
-        odds = node(
-            "Div", *(node("Add", one, TINY_BESIDE_ONE) for one in (probabilities, node("Sub", 1.0, probabilities)))
-        )
+        against = node("Add", node("Sub", 1.0, probabilities), TINY_BESIDE_ONE)
+        odds = node("Div", node("Add", probabilities, TINY_BESIDE_ONE), against)
     logits = node("Add", node("Mul", node("Log", odds), calibration.factor), intercepts)
     return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
 

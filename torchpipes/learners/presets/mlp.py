@@ -7,14 +7,13 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.task import Task
 from torchpipes.graph.graph import GraphLike, chain_graphs
-from torchpipes.learners.learner import Trained, model_op
+from torchpipes.learners.learner import model_op
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import EARLY_STOPPING, Activation, activation_op
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
-from torchpipes.training.job import Job
 
 
 class _Mlp(Preset):
@@ -45,13 +44,10 @@ class _Mlp(Preset):
         has_own_plan = "epochs" in given or given.get("patience") == 0 or given.get("validate", 0) is None
         return {} if has_own_plan else super()._defaults()
 
-    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
-        """Rows are held out unasked only where that is possible."""
-        require_task(task)
+    def _defaults_for(self, task: Task) -> dict[str, Any]:
+        """No early stopping by default if there are too few rows to hold some out."""
         is_unasked = self._defaults() and not {"validate", "patience"} & self.param_set.values.keys()
-        if is_unasked and not _can_spare_rows(task.filter(row_ids)):
-            return self.clone(patience=0).prepare(task, row_ids)
-        return super().prepare(task, row_ids)
+        return {"patience": 0} if is_unasked and not _can_spare_rows(task) else {}
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
         widths = (param_vals.neurons,) if isinstance(param_vals.neurons, int) else param_vals.neurons

@@ -6,16 +6,14 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpipes import params
 from torchpipes.data.selectors import selector_cardinality_greater_than, selector_union
-from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.graph.graph import GraphLike, chain_graphs
-from torchpipes.learners.learner import Trained
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import NUMBERS, embedded_levels, ingress_of, numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.activations import BlendedActivation
 from torchpipes.registry.lookups import mlr_learners, nn, po
-from torchpipes.training.job import Job
 from torchpipes.training.settings import LAST_OF_EQUALS
 
 _TRAINING: dict[str, Any] = {
@@ -77,17 +75,15 @@ class ClassifRealMlp(_RealMlp):
     default_search_space = _SEARCH_SPACE | {"loss.label_smoothing": to_tune([0.0, 0.1])}
     Params = _Params
 
-    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
+    def _defaults_for(self, task: Task) -> dict[str, Any]:
         """Where the plain error rate is not the aim, or cannot tell the epochs apart, the loss picks the best epoch."""
-        require_task(task)
         given = self.param_set.values
         has_other_aim = task.task_type != "classif" or self.config.loss or given.get("loss.class_weight") is not None
-        if "measures_valid" not in given and (has_other_aim or _has_few_errors_to_make(task.filter(row_ids))):
-            return self.clone(measures_valid=()).prepare(task, row_ids)
-        return super().prepare(task, row_ids)
+        goes_by_loss = "measures_valid" not in given and (has_other_aim or _is_mostly_one_class(task))
+        return {"measures_valid": ()} if goes_by_loss else {}
 
 
-def _has_few_errors_to_make(task: Task) -> bool:
+def _is_mostly_one_class(task: Task) -> bool:
     return isinstance(task, TaskClassif) and bool((totals := task.class_totals()).max() > 0.9 * totals.sum())
 
 

@@ -16,7 +16,8 @@ _MAX_WIDE_GAPS = 8
 _RANK_WIDTH = 0.25  # what all rows take at least, as a share of the range
 _SMALLEST, _LARGEST = 1e-300, 1e306  # between these, widths and slopes are finite
 _TOO_LARGE_TO_SUM = 1e100
-_NEAR, _ROUNDING, _MAX_NOISY_VALUES = 1e-6, 1e-10, 1000
+_NEAR, _ROUNDING = 1e-6, 1e-10  # relative gaps: one that float32 may cause, and one that only rounding does
+_MAX_NOISY_VALUES = 1000  # a column with more is continuous
 
 
 def _clipped(values: Array, lowest: float, highest: float) -> Array:
