@@ -346,6 +346,18 @@ def test_a_version_1_preset_goes_on_with_its_data_as_they_were(name, epochs, los
         assert len(history) == epochs and history["train.loss"].iloc[-1] == pytest.approx(loss, rel=1e-4)
 
 
+def test_a_version_1_graph_from_mlp_goes_on_and_keeps_what_the_user_has_set(tmp_path):
+    def resumed(folder, changed):
+        folder.mkdir()
+        shutil.copy(Path(__file__).with_name("preset_v1.zip"), folder / "epoch-00002.zip")
+        return version_1_preset("preset_v1", folder, changed)
+
+    assert len(resumed(tmp_path / "a", lambda mlp: tp.as_learner(mlp.graph)).history) == 100
+    assert len(resumed(tmp_path / "b", lambda mlp: tp.as_learner(mlp.graph, epochs=6)).history) == 6
+    with pytest.raises(tp.LoadError, match="number of training rows"):
+        resumed(tmp_path / "c", lambda mlp: mlp.configure(patience=5))
+
+
 def test_a_version_1_checkpoint_opens_and_resumes(tmp_path):
     shutil.copy(Path(__file__).with_name("checkpoint_v1.zip"), tmp_path / "epoch-00002.zip")
     learner = version_1_fit(tmp_path, epochs=4, resume=True)

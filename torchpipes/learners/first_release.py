@@ -7,6 +7,7 @@ from torchpipes.data.selectors import selector_none
 from torchpipes.graph.graph import Graph
 from torchpipes.pipeops.model import PipeOpTorchModel
 from torchpipes.pipeops.preprocessing.spacing import Respace
+from torchpipes.training.settings import EARLY_STOPPING
 
 _OF_MLP = {"epochs": 100, "patience": 0}
 
@@ -21,10 +22,12 @@ def restore_defaults(
     for op in graph.pipeops.values():
         if isinstance(op, Respace):
             op.param_set["affect_columns"] = selector_none()
-    if model.param_vals.patience and identity["number of validation rows"] == "0":  # also a graph taken from `mlp`
-        model.param_set.set_values(_OF_MLP)
-    elif learner_id.endswith(".mlp"):
+    if learner_id.endswith(".mlp"):
         model.param_set.set_values({name: value for name, value in _OF_MLP.items() if name not in given})
+    elif identity["number of validation rows"] == "0" and model.param_vals.patience == EARLY_STOPPING["patience"]:
+        # A graph that was taken from `mlp` has its defaults as set values.
+        defaults = [name for name in _OF_MLP if model.param_vals[name] == EARLY_STOPPING[name]]
+        model.param_set.set_values({name: _OF_MLP[name] for name in defaults})
     elif (
         learner_id == "classif.realmlp"
         and not model.param_vals.measures_valid

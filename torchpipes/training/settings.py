@@ -25,6 +25,7 @@ def _device_name(name: str | torch.device) -> str:
 Measures = Annotated[Sequence[Measure], pydantic.BeforeValidator(as_measures)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
+EARLY_STOPPING = {"epochs": 200, "patience": 16}  # the defaults of the presets that stop early
 LAST_OF_EQUALS = -1e-9  # a `min_delta` under which the last of equal scores is the best
 
 

@@ -8,11 +8,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import EARLY_STOPPING, numbers_and_categories
+from torchpipes.learners.presets.parts import numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.attention import FTTransformerBlock
 from torchpipes.pipeops.layers.tokens import Initialization
 from torchpipes.registry.lookups import mlr_learners, nn, po
+from torchpipes.training.settings import EARLY_STOPPING
 
 _OF_A_BLOCK: dict[str, Any] = {
     name: (field.annotation, field)

@@ -11,9 +11,10 @@ from torchpipes.data.task import Task
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.learner import model_op
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import EARLY_STOPPING, Activation, activation_op
+from torchpipes.learners.presets.parts import Activation, activation_op
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po, ppl
+from torchpipes.training.settings import EARLY_STOPPING
 
 
 class _Mlp(Preset):

@@ -12,7 +12,6 @@ from torchpipes.registry.lookups import nn, po
 
 Activation = str | Callable[..., torch.nn.Module]
 NUMBERS = selector_type(["numeric", "integer", "lazy_tensor"])
-EARLY_STOPPING = {"epochs": 200, "patience": 16}
 
 
 def activation_op(kind: Activation, **values: Any) -> PipeOp:

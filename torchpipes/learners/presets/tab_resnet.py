@@ -8,9 +8,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
-from torchpipes.learners.presets.parts import EARLY_STOPPING, numbers_and_categories
+from torchpipes.learners.presets.parts import numbers_and_categories
 from torchpipes.params.tuning import to_tune
 from torchpipes.registry.lookups import mlr_learners, nn, po
+from torchpipes.training.settings import EARLY_STOPPING
 
 
 class _TabResNet(Preset):

@@ -9,7 +9,6 @@ from torchpipes import params
 from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import (
-    EARLY_STOPPING,
     NUMBERS,
     Activation,
     activation_op,
@@ -19,6 +18,7 @@ from torchpipes.learners.presets.parts import (
 from torchpipes.params.tuning import to_tune
 from torchpipes.pipeops.layers.ensemble import ScaleInit
 from torchpipes.registry.lookups import mlr_learners, nn, po
+from torchpipes.training.settings import EARLY_STOPPING
 
 
 class _TabM(Preset):
