@@ -12,14 +12,16 @@ test: lint
 
 # The vision tests, and those that depend most on torch's internals, on the newest torch.
 test-vision: .venv-vision/installed
-	.venv-vision/bin/pytest tests/vision/test_*.py tests/lazy tests/steps/test_internals.py tests/steps/test_fast.py \
-		tests/steps/test_convolutions.py tests/layers/test_every_op.py tests/training/test_checkpoints.py
+	.venv-vision/bin/pytest tests/vision/test_*.py tests/data/lazy tests/pipeops/transforms tests/runtime/test_internals.py \
+		tests/pipeops/layers/test_{every_op,sequences,crf}.py tests/training/steps/test_{fast,convolutions}.py \
+		tests/training/test_{checkpoints,streaming}.py
 
 # What touches each dependency most, on the lowest versions that pyproject.toml declares.
 test-lowest: .venv-lowest/installed
-	.venv-lowest/bin/pytest -W ignore tests/core/test_{params,end_to_end}.py tests/data/test_{reading,preprocessing}.py \
-		tests/training/test_checkpoints.py tests/evaluation/test_{calibration,storage}.py tests/steps/test_internals.py \
-		tests/saving/test_version1.py tests/interop/test_onnx_features.py tests/vision/test_backbones.py
+	.venv-lowest/bin/pytest -W ignore tests/params tests/test_end_to_end.py tests/data/test_reading.py \
+		tests/pipeops/preprocessing/test_preprocessing.py tests/training/test_checkpoints.py tests/outputs/test_calibration.py \
+		tests/evaluation/test_storage.py tests/runtime/test_internals.py tests/saving/test_version1.py \
+		tests/export/test_onnx_features.py tests/vision/test_backbones.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from timing import medians, print_table
 
 import torchpipes as tp
 from torchpipes import nn, po
-from torchpipes.training.hardware import flushing_denormals
+from torchpipes.runtime.hardware import flushing_denormals
 
 BATCH_SIZE, DEGREES, SHIFT = 64, 10, 0.1
 

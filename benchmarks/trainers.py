@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import torchpipes as tp
 from torchpipes import po
-from torchpipes.training.hardware import flushing_denormals
+from torchpipes.runtime.hardware import flushing_denormals
 
 
 def loss_function(workload):

@@ -54,7 +54,6 @@ from .errors import (
     ShapeError as ShapeError,
     TrainingError as TrainingError,
 )
-from .evaluation.bagging import bagging as bagging
 from .evaluation.importance import (
     ImportanceResult as ImportanceResult,
     permutation_importance as permutation_importance,
@@ -62,6 +61,9 @@ from .evaluation.importance import (
 from .evaluation.resampling import benchmark as benchmark, resample as resample
 from .evaluation.results import BenchmarkResult as BenchmarkResult, ResampleResult as ResampleResult
 from .evaluation.tuning import TuneResult as TuneResult, auto_tuner as auto_tuner, tune as tune
+from .export.onnx import export_onnx as export_onnx
+from .export.program import export_program as export_program
+from .export.source.classes import to_source as to_source
 from .graph.channel import NO_OP as NO_OP, Channel as Channel
 from .graph.descriptor import (
     ModelDescriptor as ModelDescriptor,
@@ -71,16 +73,9 @@ from .graph.descriptor import (
 from .graph.graph import Graph as Graph, as_graph as as_graph, chain_graphs as chain_graphs, gunion as gunion
 from .graph.pipeop import PipeOp as PipeOp
 from .graph.torch_op import PipeOpTorch as PipeOpTorch
-from .interop.estimators import (
-    LearnerClassifier as LearnerClassifier,
-    LearnerRegressor as LearnerRegressor,
-    as_sklearn as as_sklearn,
-)
-from .interop.export import export_onnx as export_onnx
-from .interop.export.program import export_program as export_program
-from .interop.saving.files import load as load, save as save
-from .interop.source import to_source as to_source
+from .learners.bagging import bagging as bagging
 from .learners.learner import Learner as Learner, as_learner as as_learner
+from .outputs.losses import TorchLoss as TorchLoss, as_torch_loss as as_torch_loss
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
 from .params.tuning import to_tune as to_tune
 from .pipeops.conformance import check_pipeop as check_pipeop
@@ -121,6 +116,8 @@ from .registry.lookups import (
     t_opts as t_opts,
     tsk as tsk,
 )
+from .runtime.devices import auto_device as auto_device
+from .saving.files import load as load, save as save
 from .shapes import (
     Dim as Dim,
     Shape as Shape,
@@ -141,6 +138,11 @@ from .shapes import (
     resolve_dim as resolve_dim,
     shape_to_str as shape_to_str,
 )
+from .sklearn import (
+    LearnerClassifier as LearnerClassifier,
+    LearnerRegressor as LearnerRegressor,
+    as_sklearn as as_sklearn,
+)
 from .training.callback import (
     TorchCallback as TorchCallback,
     as_torch_callback as as_torch_callback,
@@ -154,6 +156,4 @@ from .training.callbacks.unfreeze import (
     select_name as select_name,
     select_none as select_none,
 )
-from .training.losses import TorchLoss as TorchLoss, as_torch_loss as as_torch_loss
 from .training.optimizers import TorchOptimizer as TorchOptimizer, as_torch_optimizer as as_torch_optimizer
-from .training.settings import auto_device as auto_device

@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, fragile, small
 from torchpipes.data.inner_splits import InnerSplits
-from torchpipes.evaluation import fits, runner
+from torchpipes.learners import fits, runner
 
 FEATURES = IRIS.data(cols=IRIS.feature_names)
 

@@ -10,7 +10,8 @@ from sklearn.dummy import DummyRegressor
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, small
 from torchpipes import nn, to_tune
-from torchpipes.evaluation import fits, search
+from torchpipes.evaluation import search
+from torchpipes.learners import fits
 
 ZEROS = tp.as_task_regr({"x": range(12), "y": [0.0] * 12}, "y")
 

@@ -9,8 +9,8 @@ import torch
 
 import torchpipes as tp
 from tests.data.cases import mixed_frame
-from tests.lazy.support import task_of, values_of
-from torchpipes.training.randomness import seeded
+from tests.data.lazy.support import task_of, values_of
+from torchpipes.runtime.randomness import seeded
 
 FRAME = mixed_frame()
 NEW = FRAME.assign(city=FRAME["city"].replace("Oslo", "Pune"), age=FRAME["age"] * 3)

@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 import torchpipes as tp
 from tests.saving.support import QUICK, TASKS, manifest_of, replace_in, rewrite
 from torchpipes import nn, po, ppl
-from torchpipes.interop.saving.files import FORMS
+from torchpipes.saving.files import FORMS
 
 
 @pytest.fixture(scope="module")

@@ -7,12 +7,12 @@ import torch
 from sklearn.preprocessing import PowerTransformer
 
 import torchpipes as tp
-from tests.layers.cases import CASE_IDS, CASES, example_inputs
-from tests.lazy.support import learner_of, task_of, values_of
-from tests.lazy.transforms import CASES as STEP_CASES
+from tests.data.lazy.support import learner_of, task_of, values_of
+from tests.pipeops.layers.cases import CASE_IDS, CASES, example_inputs
+from tests.pipeops.transforms.cases import CASES as STEP_CASES
 from tests.saving.support import FRAME, NEW, QUICK, TASKS, assert_same_images, assert_same_predictions, reloaded
 from torchpipes import nn, po
-from torchpipes.interop.saving.functions import is_registered
+from torchpipes.saving.functions import is_registered
 
 
 class Shallow(torch.nn.Module):

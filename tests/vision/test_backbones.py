@@ -10,7 +10,7 @@ import torchvision
 
 import torchpipes as tp
 from docs.generate import examples_in
-from tests.lazy.support import assert_same_weights, task_of
+from tests.data.lazy.support import assert_same_weights, task_of
 from torchpipes import lrn, nn, t_clbk
 from torchpipes.learners.presets.vision import MODEL_BY_KEY
 from torchpipes.pipeops.layers.backbone import facts_of

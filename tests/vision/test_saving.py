@@ -3,8 +3,8 @@ import torch
 from torchvision.transforms import v2
 
 import torchpipes as tp
-from tests.lazy.support import task_of
-from tests.lazy.transforms import CASES
+from tests.data.lazy.support import task_of
+from tests.pipeops.transforms.cases import CASES
 from tests.saving.support import assert_same_images, assert_same_predictions, reloaded
 from torchpipes import lrn, po
 

@@ -6,12 +6,12 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import torchpipes as tp
-from tests.lazy.support import learner_of, task_of
-from tests.lazy.transforms import CASES, after
+from tests.data.lazy.support import learner_of, task_of
+from tests.pipeops.transforms.cases import CASES, after
 from tests.saving.support import assert_same_images
 from torchpipes import po
 from torchpipes.pipeops.transforms.batched import affine
-from torchpipes.training.randomness import seeded
+from torchpipes.runtime.randomness import seeded
 
 PIXELS = torch.randint(256, (6, 3, 8, 12), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
 

@@ -5,24 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
+from torchpipes.data.arrays import MISSING, Array
 from torchpipes.data.labels import canonical, spelling, types_of
+from torchpipes.data.lazy.array import LazyTensor
+from torchpipes.data.lazy.loader import Loader
 
-if TYPE_CHECKING:
-    from torchpipes.data.lazy.loader import Loader
-
-type Array = NDArray[Any]
 type Kind = Literal["numeric", "integer", "logical", "factor", "ordered", "date", "lazy_tensor"]
 
 NUMBERS: tuple[Kind, ...] = ("numeric", "integer")
 CATEGORIES: tuple[Kind, ...] = ("logical", "factor", "ordered")
 TABULAR: tuple[Kind, ...] = (*NUMBERS, *CATEGORIES, "date")
-MISSING = -1  # the code of a missing level or tensor
 ALL = slice(None)
 
 _MAX_KNOWN_LABELS = 2**14
@@ -123,8 +120,6 @@ class Column:
         """The values as users know them."""
         values = self.read()
         if self.loader is not None:
-            from torchpipes.data.lazy.array import LazyTensor
-
             return pd.Series(LazyTensor(self.loader, values.copy()))
         if self.kind == "logical":
             return pd.Series(pd.arrays.BooleanArray(values == 1, values == MISSING))

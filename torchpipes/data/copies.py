@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column
 from torchpipes.data.task import Task
 
 _MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without

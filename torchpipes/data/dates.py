@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column
 from torchpipes.errors import DataError
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.copies import first_equal_rows, originals
 from torchpipes.data.identifiers import identifiers
 from torchpipes.data.splits import Custom, Resampling, Split, split_positions

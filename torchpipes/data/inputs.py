@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchpipes.data.column import Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column
 from torchpipes.errors import DataError, advice, listing
 
 _CHUNK = 8192  # rows that pass through the columns' steps at a time, while they are in the cache

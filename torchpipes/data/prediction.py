@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.measures import Measure, as_measure, as_measures
 from torchpipes.errors import ParamError, suggestion
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import MISSING, NUMBERS, Array, Codebook, Column
+from torchpipes.data.arrays import MISSING, Array
+from torchpipes.data.column import NUMBERS, Codebook, Column
 from torchpipes.data.dates import read_dates, read_dates_in_zone
 from torchpipes.data.frames import with_declared_levels
 from torchpipes.data.labels import types_of, unified

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.frames import UNNAMED, as_frame, from_arrow_dictionary, is_arrow_dictionary, require_columns
 from torchpipes.data.labels import unified
 from torchpipes.data.names import as_name, as_names, free_name, is_one_name

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.errors import DataError, listing
 
 

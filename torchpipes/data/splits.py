@@ -9,7 +9,7 @@ import pandas as pd
 import pydantic
 
 from torchpipes import params
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.task import Task, require_task
 from torchpipes.errors import DataError, ParamError
 from torchpipes.registry.lookups import mlr_resamplings

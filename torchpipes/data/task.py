@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from torchpipes.data import roles
-from torchpipes.data.column import Array, Column, Kind
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column, Kind
 from torchpipes.data.frames import Table, require_columns
 from torchpipes.data.inputs import Input
 from torchpipes.data.names import as_names, as_trained

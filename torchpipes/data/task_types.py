@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchpipes.data.column import MISSING, Array, Codebook
+from torchpipes.data.arrays import MISSING, Array
+from torchpipes.data.column import Codebook
 from torchpipes.data.frames import with_declared_levels
 from torchpipes.data.labels import canonical, unified
 from torchpipes.data.prediction import PredictionClassif, PredictionMultilabel, PredictionRegr

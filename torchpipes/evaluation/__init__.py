@@ -1,1 +1,1 @@
-"""Many fits at once: resampling, benchmarks, tuning and bagging."""
+"""Judging learners: resampling, benchmarks, tuning and importance."""

@@ -13,17 +13,18 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchpipes.data.column import Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.errors import listing
 from torchpipes.graph.graph import Graph
 from torchpipes.params import Configurable
 from torchpipes.pipeops.preprocessing.spacing import Respace
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.description import Description, Node, contradiction, describe
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.description import Description, Node, contradiction, describe
+from torchpipes.runtime.randomness import seeded
 from torchpipes.training.identity import SAMPLED_DATASET_ROWS, SAMPLED_ROWS
-from torchpipes.training.randomness import seeded
 
 _NOT_IN_FIRST_FORMAT = re.compile(r"progress$|\brespace(_\d+)?\.")
 

@@ -12,7 +12,7 @@ import pandas as pd
 from pydantic import PositiveInt
 
 from torchpipes import params
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.measures import Measure
 from torchpipes.data.names import as_names
 from torchpipes.data.task import RowIds, Task, require_task
@@ -20,10 +20,10 @@ from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import DataError, ParamError
 from torchpipes.evaluation.resampling import checked_seed
 from torchpipes.evaluation.results import measures_or_default
-from torchpipes.evaluation.workers import worker_count
 from torchpipes.learners.learner import Learner
+from torchpipes.learners.workers import worker_count
 from torchpipes.params.schema import check_values
-from torchpipes.training.defaults import torch_defaults
+from torchpipes.runtime.defaults import torch_defaults
 
 if TYPE_CHECKING:
     from torchpipes.figures import Figure

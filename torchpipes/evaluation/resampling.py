@@ -7,13 +7,13 @@ from typing import Any
 from torchpipes.data.splits import Resampling, Split
 from torchpipes.data.task import Task, require_task
 from torchpipes.errors import ParamError, listing
-from torchpipes.evaluation.fits import requests_for
 from torchpipes.evaluation.results import BenchmarkResult, ResampleResult, report_failures
-from torchpipes.evaluation.runner import Runner
-from torchpipes.learners.learner import Learner, as_learner
+from torchpipes.learners.fits import requests_for
+from torchpipes.learners.learner import to_learner
+from torchpipes.learners.runner import Runner
 from torchpipes.params.tuning import refuse_tokens
-from torchpipes.registry.lookups import lrn, rsmp
-from torchpipes.training.randomness import settle_seed
+from torchpipes.registry.lookups import rsmp
+from torchpipes.runtime.randomness import settle_seed
 
 
 def resample(
@@ -56,11 +56,6 @@ def benchmark(
     """Resample each learner on each task, all learners on the same splits. The options are those of `resample`."""
     runner = Runner(n_jobs, stack, progress, store_models)
     return BenchmarkResult(_resample_all(_listed(tasks), _listed(learners), resampling, seed, runner))
-
-
-def to_learner(given: Any) -> Learner:
-    """An untrained copy of whatever stands for a learner."""
-    return (lrn(given) if isinstance(given, str) else as_learner(given)).untrained()
 
 
 def checked_seed(seed: Any) -> int:

@@ -14,7 +14,7 @@ from torchpipes.data.measures import Measure, as_measures
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.errors import ParamError, listing
-from torchpipes.evaluation.fits import Fit, error_text
+from torchpipes.learners.fits import Fit, error_text
 from torchpipes.learners.learner import Learner
 
 if TYPE_CHECKING:

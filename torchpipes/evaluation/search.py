@@ -11,10 +11,10 @@ from torchpipes.data.measures import Measure
 from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError, ParamError, ShapeError, TrainingError
-from torchpipes.evaluation.fits import Fit, error_text, requests_for
-from torchpipes.evaluation.runner import Runner
 from torchpipes.evaluation.space import SearchSpace
 from torchpipes.evaluation.study import Record, Study
+from torchpipes.learners.fits import Fit, error_text, requests_for
+from torchpipes.learners.runner import Runner
 
 _FEWEST_TO_PRUNE = 4
 

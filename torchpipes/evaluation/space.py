@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from torchpipes.errors import ParamError
-from torchpipes.evaluation.fits import validates_on_test
 from torchpipes.graph.channel import NO_OP
 from torchpipes.graph.graph import Graph
 from torchpipes.graph.pipeop import PipeOp
+from torchpipes.learners.fits import validates_on_test
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.wrapper import Wrapper

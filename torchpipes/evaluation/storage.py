@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchpipes.errors import ParamError, needs_extra
 from torchpipes.evaluation.identity import SearchIdentity, digests
-from torchpipes.training.description import without_state
+from torchpipes.runtime.description import without_state
 
 with needs_extra("tune"):
     import optuna

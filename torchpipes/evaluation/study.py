@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from torchpipes.errors import needs_extra
-from torchpipes.evaluation.fits import derived_seed
 from torchpipes.evaluation.space import Codes, SearchSpace
 from torchpipes.evaluation.storage import Store
+from torchpipes.learners.fits import derived_seed
 
 with needs_extra("tune"):
     import optuna

@@ -19,17 +19,17 @@ from torchpipes.data.splits import Resampling
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, TrainingError
 from torchpipes.evaluation.identity import SearchIdentity
-from torchpipes.evaluation.resampling import checked_seed, splits_of, to_learner
+from torchpipes.evaluation.resampling import checked_seed, splits_of
 from torchpipes.evaluation.results import measures_as_columns
-from torchpipes.evaluation.runner import Runner
 from torchpipes.evaluation.space import SearchSpace
-from torchpipes.learners.learner import Learner
+from torchpipes.learners.learner import Learner, to_learner
+from torchpipes.learners.runner import Runner
 from torchpipes.learners.wrapper import SeedParams, Wrapper, own_seed
 from torchpipes.params.schema import check_values, format_values
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import SetCallbacks
 from torchpipes.registry.lookups import rsmp
-from torchpipes.training.defaults import torch_defaults
+from torchpipes.runtime.defaults import torch_defaults
 
 if TYPE_CHECKING:
     from torchpipes.evaluation.study import Record

@@ -22,11 +22,11 @@ from torchpipes.params import ParamSet
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
 from torchpipes.registry.lookups import po
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Shape
 from torchpipes.shapes.shape import shapes_by_name
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.defaults import torch_defaults
-from torchpipes.training.randomness import seeded
 
 if TYPE_CHECKING:
     import networkx as nx

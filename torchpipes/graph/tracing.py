@@ -18,10 +18,10 @@ import torch
 from torchpipes.errors import Error, ShapeError
 from torchpipes.graph.layer import Layer
 from torchpipes.graph.weightless import META, dtype_guesses, is_dtype_determined, rehearsal
+from torchpipes.runtime.randomness import CPU
 from torchpipes.shapes import Dim, Shape, Size
 from torchpipes.shapes.dim import BatchSymbol, from_expression, substitute
 from torchpipes.shapes.shape import symbols_in
-from torchpipes.training.randomness import CPU
 
 Point = Mapping[Any, int]  # a value for each unknown
 

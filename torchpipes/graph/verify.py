@@ -11,9 +11,9 @@ import torch
 from torchpipes.errors import Error, GraphError, TrainingError, advice
 from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.pipeop import name_the_op
+from torchpipes.runtime.internals import base_of, change_count, is_kept_by_its_maker
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.shapes.dim import substitute
-from torchpipes.training.internals import base_of, change_count, is_kept_by_its_maker
 from torchpipes.training.outputs import tensors_in
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ import torch
 
 from torchpipes.errors import ShapeError, ignoring_warnings
 from torchpipes.graph.layer import Layer, Source, upstream
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Dim, Shape
 from torchpipes.shapes.dim import BatchSymbol, substitute
 from torchpipes.shapes.shape import symbols_in
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.defaults import torch_defaults
-from torchpipes.training.randomness import seeded
 
 META = torch.device("meta")
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})

@@ -12,7 +12,8 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from torchpipes import params
-from torchpipes.data.column import NUMBERS, Array
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import NUMBERS
 from torchpipes.data.identifiers import without_identifiers
 from torchpipes.data.prediction import Prediction, PredictionClassif, PredictionMultilabel
 from torchpipes.data.task import Task
@@ -22,8 +23,8 @@ from torchpipes.graph.graph import Graph, as_graph
 from torchpipes.learners.wrapper import SeedParams, Wrapper
 from torchpipes.params.signature import takes_any_keyword
 from torchpipes.registry.lookups import po, ppl
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.randomness import seed_for, seeded
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.randomness import seed_for, seeded
 
 
 class _Fitted(NamedTuple):

@@ -22,6 +22,7 @@ from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.outline import Outline, outlines_of
 from torchpipes.graph.recipe import Recipe
 from torchpipes.learners.first_release import restore_defaults
+from torchpipes.outputs.members import MemberLoss
 from torchpipes.params.param_set import Slot
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import refuse_tokens
@@ -38,16 +39,16 @@ from torchpipes.pipeops.model import (
     SetOptimizer,
 )
 from torchpipes.pipeops.preprocessing.spacing import Respace
-from torchpipes.training.borrowing import needed_by
+from torchpipes.registry.lookups import lrn
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.processes import of_first_process, share_a_fit
+from torchpipes.runtime.randomness import seed_for, seeded, settle_seed
 from torchpipes.training.callbacks.checkpoint import checkpoint_to_resume
 from torchpipes.training.checkpoints import is_of_first_release
-from torchpipes.training.defaults import torch_defaults
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.loop import Interrupted, run_jobs
-from torchpipes.training.members import MemberLoss
-from torchpipes.training.processes import of_first_process, share_a_fit
-from torchpipes.training.randomness import seed_for, seeded, settle_seed
 
 if TYPE_CHECKING:
     from torchpipes.figures import Figure
@@ -209,7 +210,7 @@ class Learner(params.Configurable):
 
     def plot_history(self) -> Figure:
         """The loss and the measures by epoch."""
-        from torchpipes.training.plots import plot_history
+        from torchpipes.learners.plots import plot_history
 
         return plot_history(self.history, self.model.best_epoch)
 
@@ -380,3 +381,8 @@ def _split(task: Task, settings: params.ParamVals, seed: int, joins_copies: bool
     if validate == "test":
         raise ParamError('validate="test" takes the test rows of a resampling. Here, pass a share or a task.')
     return InnerSplits(task, joins_copies).holdout(validate, seed_for("split", seed))
+
+
+def to_learner(given: Any) -> Learner:
+    """An untrained copy of whatever stands for a learner."""
+    return (lrn(given) if isinstance(given, str) else as_learner(given)).untrained()

@@ -12,8 +12,8 @@ from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import GraphError, TrainingError
 from torchpipes.learners.learner import Learner
 from torchpipes.params.tuning import refuse_tokens
-from torchpipes.training.defaults import torch_defaults
-from torchpipes.training.randomness import settle_seed
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.randomness import settle_seed
 from torchpipes.training.settings import Seed
 
 

@@ -15,12 +15,12 @@ from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.tracing import example_tensor
 from torchpipes.graph.weightless import dtype_guesses
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Shape, is_known
 from torchpipes.shapes.dim import BatchSymbol
 from torchpipes.shapes.shape import symbols_in
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.defaults import torch_defaults
-from torchpipes.training.randomness import seeded
 
 _N_PASSES = 3
 _BATCH_SIZES = (3, 2, 5)

@@ -12,18 +12,18 @@ from pydantic import Field, PositiveInt
 from torchpipes import params
 from torchpipes.data.column import CATEGORIES, NUMBERS, Codebook, Column, Kind
 from torchpipes.data.inputs import Input
-from torchpipes.data.lazy.input import LENGTHS, LazyInput
 from torchpipes.data.lazy.loader import Loader, Stage, Step
 from torchpipes.data.lazy.sources import RowShape, fits
+from torchpipes.data.lazy_input import LENGTHS, LazyInput
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, advice, listing
 from torchpipes.graph.descriptor import ModelDescriptor, input_descriptors
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.preprocessing.base import trained_columns
 from torchpipes.registry.lookups import mlr_pipeops
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.randomness import draws_from_generators, seeded
 from torchpipes.shapes import Dim, Shape
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.randomness import draws_from_generators, seeded
 
 
 class PipeOpTorchIngress(PipeOp):

@@ -13,15 +13,15 @@ from torchpipes.errors import DataError, GraphError, ParamError, listing
 from torchpipes.graph.descriptor import ModelDescriptor, require_features_taken
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
+from torchpipes.outputs.losses import TorchLoss, as_torch_loss
 from torchpipes.params.tuning import TuneToken
 from torchpipes.registry.lookups import mlr_pipeops
+from torchpipes.runtime.randomness import settle_seed
 from torchpipes.training.callback import TorchCallback, as_torch_callbacks
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
-from torchpipes.training.losses import TorchLoss, as_torch_loss
 from torchpipes.training.optimizers import TorchOptimizer, as_torch_optimizer
 from torchpipes.training.outputs import check_output_shape
-from torchpipes.training.randomness import settle_seed
 from torchpipes.training.settings import TrainingParams
 
 LossLike = Annotated[TorchLoss, pydantic.BeforeValidator(as_torch_loss)]

@@ -16,26 +16,26 @@ if TYPE_CHECKING:
     from torchpipes.graph.graph import Graph
     from torchpipes.graph.pipeop import PipeOp
     from torchpipes.learners.learner import Learner
+    from torchpipes.outputs.losses import TorchLoss
     from torchpipes.params import Configurable
     from torchpipes.registry.keys import LayerKey, LearnerKey, MeasureKey, OpKey
     from torchpipes.training.callback import TorchCallback
-    from torchpipes.training.losses import TorchLoss
     from torchpipes.training.optimizers import TorchOptimizer
 
 
 mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
-mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.evaluation.auto", "Learner")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.auto", "Learner")
 mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
 mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
-mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.training.losses", "TorchLoss")
+mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.outputs.losses", "TorchLoss")
 mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
     "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
 # Functions and classes, which a saved file names by their keys.
-mlr_functions: Registry[Any] = Registry("functions", "torchpipes.interop.saving.functions")
+mlr_functions: Registry[Any] = Registry("functions", "torchpipes.saving.functions")
 
 
 def po(key: OpKey | str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:

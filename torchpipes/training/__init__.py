@@ -1,1 +1,1 @@
-"""The one training loop, with its losses, optimizers and callbacks. Knows modules and tensors, not ops."""
+"""The one training loop, with its steps, optimizers and callbacks. Knows modules and tensors, not ops."""

@@ -14,10 +14,10 @@ import torch
 
 from torchpipes.archive import read_archive, write_archive
 from torchpipes.errors import LoadError, TrainingError, listing
-from torchpipes.training.description import Description, contradiction
+from torchpipes.runtime.description import Description, contradiction
+from torchpipes.runtime.processes import of_first_process
+from torchpipes.runtime.randomness import random_state, set_random_state
 from torchpipes.training.identity import Identity, description_of, difference, identity_of
-from torchpipes.training.processes import of_first_process
-from torchpipes.training.randomness import random_state, set_random_state
 
 if TYPE_CHECKING:
     from torchpipes.training.context import Context

@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.errors import DataError, TrainingError, advice
+from torchpipes.outputs.losses import LossFunction
+from torchpipes.runtime.hardware import WorkMeter, predict_batch_size, threads_for
+from torchpipes.runtime.processes import share_a_fit
+from torchpipes.runtime.randomness import seed_for
 from torchpipes.training.batches import BatchPlan
 from torchpipes.training.callback import STAGES
 from torchpipes.training.callbacks.reporting import Progress, default_progress
-from torchpipes.training.hardware import WorkMeter, predict_batch_size, threads_for
+from torchpipes.training.checks.preflight import check_loss, trial_output
+from torchpipes.training.checks.repeatability import check_repeatable
 from torchpipes.training.held_out import HeldOutPrediction
 from torchpipes.training.job import Batch, Examples, Job
-from torchpipes.training.losses import LossFunction
 from torchpipes.training.outputs import Decoder, main_output
-from torchpipes.training.preflight import check_loss, trial_output
-from torchpipes.training.processes import share_a_fit
-from torchpipes.training.randomness import seed_for
-from torchpipes.training.repeatability import check_repeatable
 from torchpipes.training.stopping import BestEpoch
 from torchpipes.training.streams import Stream
 from torchpipes.training.target_scaling import with_target_scaling

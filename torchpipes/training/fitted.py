@@ -14,10 +14,10 @@ import torch
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
-from torchpipes.training.calibration import Calibration, Calibrator
+from torchpipes.outputs.calibration import Calibration, Calibrator
+from torchpipes.tape.inference import replayed
 from torchpipes.training.context import Context
 from torchpipes.training.outputs import Decoder, evaluating, main_output
-from torchpipes.training.steps.inference import replayed
 from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
 _BATCHES_WORTH_A_PLAN = 8

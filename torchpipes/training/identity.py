@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from torchpipes.data.column import Array
-from torchpipes.data.lazy.input import LazyInput
+from torchpipes.data.arrays import Array
+from torchpipes.data.lazy_input import LazyInput
 from torchpipes.data.splits import at_most
 from torchpipes.params import Configurable
-from torchpipes.training.description import Description, Node, by_shape, describe
+from torchpipes.runtime.description import Description, Node, by_shape, describe
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.streams import Reader
 

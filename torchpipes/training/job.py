@@ -15,8 +15,8 @@ from torchpipes.params import Configurable, ParamVals
 from torchpipes.training.streams import MAX_KEPT_BYTES, Reader, Stream, has_lazy_input
 
 if TYPE_CHECKING:
+    from torchpipes.outputs.losses import TorchLoss
     from torchpipes.training.callback import TorchCallback
-    from torchpipes.training.losses import TorchLoss
     from torchpipes.training.optimizers import TorchOptimizer
 
 

@@ -11,7 +11,7 @@ from torchpipes import params
 from torchpipes.errors import ParamError, listing
 from torchpipes.params.signature import named_arguments, params_from_signature
 from torchpipes.registry.lookups import mlr3torch_optimizers, t_opt
-from torchpipes.training.internals import new_optimizer
+from torchpipes.runtime.internals import new_optimizer
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 

@@ -10,15 +10,15 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.prediction import Prediction, ProbabilisticPrediction
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ShapeError, advice
+from torchpipes.outputs.calibration import Calibration
+from torchpipes.outputs.members import MemberLoss, pooled
 from torchpipes.shapes import Shape, ShapeLike, is_known
-from torchpipes.training.calibration import Calibration
 from torchpipes.training.job import Job
-from torchpipes.training.members import MemberLoss, pooled
 
 _LINEAR = ("AddmmBackward", "MmBackward", "MvBackward", "DotBackward")
 _SQUASHING = ("SoftmaxBackward", "SigmoidBackward")

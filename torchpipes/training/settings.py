@@ -1,6 +1,5 @@
 """The parameters of a fit, which every learner has."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +11,6 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torchpipes import params
 from torchpipes.data.measures import Measure, as_measures
 from torchpipes.data.task import Task
-from torchpipes.errors import ParamError
 
 
 def _device_name(name: str | torch.device) -> str:
@@ -103,19 +101,6 @@ class TrainingParams(params.Params):
         if any(measure.id == "loss" for measure in (*self.measures_train, *self.measures_valid)):
             raise ValueError("the id 'loss' is the training loss's own; give the measure another")
         return self
-
-
-def auto_device(name: str = "auto") -> torch.device:
-    """The device of that name, or the best one that there is."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if name == "auto" and accelerator is not None and "LOCAL_RANK" in os.environ:  # one device for each process
-        return torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
-    if name == "auto":
-        return accelerator or torch.device("cpu")
-    device = torch.device(name)
-    if device.type != "cpu" and (accelerator is None or device.type != accelerator.type):
-        raise ParamError(f'device={name!r} is not available here. Use "auto" or "cpu".')
-    return device
 
 
 def default_batch_size(n_rows: int) -> int:

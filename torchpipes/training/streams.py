@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipes.data.column import Array
-from torchpipes.data.lazy.input import LENGTHS, LazyInput
+from torchpipes.data.arrays import Array
 from torchpipes.data.lazy.loader import Loader, Rows
 from torchpipes.data.lazy.sources import BYTES_PER_READ, ArraySource, ListSource, Shared, Source
+from torchpipes.data.lazy_input import LENGTHS, LazyInput
 from torchpipes.data.task import Task
 from torchpipes.errors import Error
-from torchpipes.training.borrowing import needed_by
-from torchpipes.training.randomness import draws_from_generators, seed_for, seeded
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.randomness import draws_from_generators, seed_for, seeded
 
 MAX_KEPT_BYTES = 2**30  # of one column, under tensor_dataset="auto"
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from torchpipes.data.splits import at_most
 from torchpipes.data.task_types import TaskRegr
 from torchpipes.errors import ParamError, advice, ignoring_warnings
+from torchpipes.outputs.losses import LossFunction
+from torchpipes.outputs.members import MemberLoss
+from torchpipes.runtime.randomness import seeded
 from torchpipes.training.job import Job
-from torchpipes.training.losses import LossFunction
-from torchpipes.training.members import MemberLoss
 from torchpipes.training.outputs import Decoder, is_linear, is_non_negative, is_probability, main_output
-from torchpipes.training.randomness import seeded
 
 _FAR = 100  # a factor between the target and the outputs of a fresh network, which are about 1
 _MAX_TRIED_ROWS = 256

@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray, ExtensionDtype, take
 from pandas.api.indexers import check_array_indexer
 
-from torchpipes.data.column import MISSING, Array
+from torchpipes.data.arrays import MISSING, Array
 from torchpipes.data.lazy.loader import JoinedSource, Loader
 from torchpipes.data.lazy.sources import ListSource
 

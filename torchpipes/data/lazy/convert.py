@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from torchpipes.data.column import MISSING
+from torchpipes.data.arrays import MISSING
 from torchpipes.data.lazy.array import LazyItem, LazyTensor
 from torchpipes.data.lazy.loader import Loader, of_one_dtype
 from torchpipes.data.lazy.sources import (

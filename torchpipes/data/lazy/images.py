@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")  # Pillow's names for the layouts in a file
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipes.data.column import MISSING, Array
+from torchpipes.data.arrays import MISSING, Array
 from torchpipes.data.lazy.sources import RowShape, Shared, Source, common_shape
 from torchpipes.errors import DataError, ShapeError
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.lazy.extras import require
 from torchpipes.data.lazy.images import read_image
 from torchpipes.errors import DataError, listing

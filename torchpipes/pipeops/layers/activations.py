@@ -24,9 +24,9 @@ from torchpipes.shapes import (
     valid_axis,
 )
 from torchpipes.shapes.relations import divides
+from torchpipes.tape.rules import record_blend
+from torchpipes.tape.tape import member_rule, rule, rule_for
 from torchpipes.training.steps.layer_rules.attention import record_reglu
-from torchpipes.training.steps.rules import record_blend
-from torchpipes.training.steps.tape import member_rule, rule, rule_for
 
 
 class _OnNumbers(ShapeKeeping):

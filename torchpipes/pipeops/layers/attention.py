@@ -26,8 +26,8 @@ from torchpipes.pipeops.layers.base import (
 from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_ndim, common_size, is_known
 from torchpipes.shapes.relations import exceeds
+from torchpipes.tape.tape import rule
 from torchpipes.training.steps.layer_rules.attention import can_record_block, record_block
-from torchpipes.training.steps.tape import rule
 
 ModuleFactory = Callable[..., torch.nn.Module]
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from torchpipes import params
 from torchpipes.archive.trust import require_trusted
 from torchpipes.data.lazy.extras import require
-from torchpipes.data.lazy.input import LazyInput
+from torchpipes.data.lazy_input import LazyInput
 from torchpipes.errors import DataError, LoadError, ParamError, ShapeError, advice, suggestion
 from torchpipes.graph.descriptor import ModelDescriptor
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import META, only_looks, rehearsal
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import FloatLayer, OptionalTask, builtin, known_size
+from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Shapes, assert_ndim, is_known
-from torchpipes.training.randomness import seeded
 
 MODEL = Field(
     description='A torchvision model, as "resnet18" or "resnet50.IMAGENET1K_V1"; or a timm model, as '

@@ -19,8 +19,8 @@ from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, 
 from torchpipes.pipeops.layers.merge import VariadicLayer
 from torchpipes.pipeops.layers.numeric import uniform_weights
 from torchpipes.shapes import Dim, Shape, Shapes, assert_known_dims, assert_ndim, common_size
+from torchpipes.tape.tape import member_rule, rule
 from torchpipes.training.steps.layer_rules import ensemble as ensemble_rules
-from torchpipes.training.steps.tape import member_rule, rule
 
 ScaleInit = Literal["random-signs", "normal"]
 

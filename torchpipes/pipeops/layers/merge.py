@@ -26,9 +26,9 @@ from torchpipes.pipeops.layers.base import (
 )
 from torchpipes.pipeops.layers.padding import FilledLayer, MaskedLayer, MaskedMean
 from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
+from torchpipes.tape.rules import record_cat, record_sum
+from torchpipes.tape.tape import rule
 from torchpipes.training.steps.convolutions import ANY_LAYOUT
-from torchpipes.training.steps.rules import record_cat, record_sum
-from torchpipes.training.steps.tape import rule
 
 
 class VariadicLayer(PipeOpTorch):

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError
@@ -19,8 +19,8 @@ from torchpipes.graph.weightless import rehearsal
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
+from torchpipes.tape.tape import member_rule, rule
 from torchpipes.training.steps.layer_rules import numeric as numeric_rules
-from torchpipes.training.steps.tape import member_rule, rule
 
 _MAX_ROWS_FOR_EDGES = 2**15
 

@@ -7,14 +7,14 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, OptionalTask, builtin
 from torchpipes.pipeops.layers.numeric import FittedOnRows, uniform_weights
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
+from torchpipes.tape.tape import member_rule
 from torchpipes.training.steps.layer_rules.ramps import record_ramp_linear
-from torchpipes.training.steps.tape import member_rule
 
 _FAR = 1e30
 

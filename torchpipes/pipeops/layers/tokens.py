@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.lazy.input import LazyInput
+from torchpipes.data.lazy_input import LazyInput
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.descriptor import ModelDescriptor
@@ -18,9 +18,9 @@ from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
+from torchpipes.tape.tape import member_rule
 from torchpipes.training.steps.layer_rules.attention import record_appended_token
 from torchpipes.training.steps.layer_rules.numeric import record_lookup, record_tokenizer
-from torchpipes.training.steps.tape import member_rule
 
 Initialization = Literal["uniform", "normal"]
 _MAX_COPIED_LEVELS = 2**16  # the rule copies the table in each step, and holds the codes as floats

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from torchpipes.data.column import Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 Part = Literal["time", "year", "month", "day_of_year", "day_of_month", "day_of_week", "hour", "minute", "second"]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from torchpipes.data.column import CATEGORIES, Array, Codebook, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import CATEGORIES, Codebook, Column
 from torchpipes.data.names import free_names
 from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin

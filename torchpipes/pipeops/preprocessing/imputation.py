@@ -12,12 +12,13 @@ import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeFloat
 
-from torchpipes.data.column import CATEGORIES, MISSING, NUMBERS, Array, Codebook, Column, Kind
+from torchpipes.data.arrays import MISSING, Array
+from torchpipes.data.column import CATEGORIES, NUMBERS, Codebook, Column, Kind
 from torchpipes.data.names import free_name
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
-from torchpipes.training.randomness import generators
+from torchpipes.runtime.randomness import generators
 
 MISSING_LEVEL = ".MISSING"
 

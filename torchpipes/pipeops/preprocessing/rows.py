@@ -10,7 +10,7 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.pipeops.preprocessing.base import builtin
-from torchpipes.training.randomness import generators
+from torchpipes.runtime.randomness import generators
 
 
 @builtin

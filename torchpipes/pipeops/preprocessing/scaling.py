@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from torchpipes.data.column import NUMBERS, Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import NUMBERS, Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 _MAD_TO_SD = 1.4826

@@ -7,7 +7,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from torchpipes.data.column import NUMBERS, Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import NUMBERS, Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 from torchpipes.pipeops.preprocessing.scaling import interpolated, is_constant
 

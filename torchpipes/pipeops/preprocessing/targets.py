@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchpipes import params
-from torchpipes.data.column import Array
+from torchpipes.data.arrays import Array
 from torchpipes.data.task_types import TaskRegr
 from torchpipes.errors import ParamError
 from torchpipes.graph.pipeop import PipeOp

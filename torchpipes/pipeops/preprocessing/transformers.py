@@ -11,7 +11,8 @@ import torch
 from pydantic import Field, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.column import NUMBERS, Array, Column
+from torchpipes.data.arrays import Array
+from torchpipes.data.column import NUMBERS, Column
 from torchpipes.data.frames import as_frame
 from torchpipes.data.inner_splits import original_ids
 from torchpipes.data.inputs import Input

@@ -11,9 +11,9 @@ from torchpipes import params
 from torchpipes.archive import remove_unfinished
 from torchpipes.errors import ParamError, TrainingError
 from torchpipes.registry.lookups import mlr3torch_callbacks
+from torchpipes.runtime.description import Description, without_state
 from torchpipes.training.callback import TorchCallback
 from torchpipes.training.checkpoints import checkpoints_in, read_latest, write_checkpoint
-from torchpipes.training.description import Description, without_state
 from torchpipes.training.identity import description_of, identity_of
 
 if TYPE_CHECKING:

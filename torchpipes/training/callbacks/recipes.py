@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler
 from torchpipes import params
 from torchpipes.errors import ParamError
 from torchpipes.registry.lookups import mlr3torch_callbacks
+from torchpipes.runtime.randomness import seed_for
 from torchpipes.training.callback import TorchCallback
 from torchpipes.training.callbacks.schedulers import Scheduler, WholeFitByStep
-from torchpipes.training.randomness import seed_for
 
 _LEAST_DROPOUT = 0.01  # the fast step draws no rarer masks
 _ROWS_IN_A_MIX = 5

@@ -35,7 +35,7 @@ class Progress(TorchCallback):
         delay: pydantic.NonNegativeFloat = pydantic.Field(0.0, description="Seconds before the bar appears.")
 
     def on_begin(self) -> None:
-        from torchpipes.training.progress_bar import ProgressBar
+        from torchpipes.runtime.progress_bar import ProgressBar
 
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         self._bar = ProgressBar(

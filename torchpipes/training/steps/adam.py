@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.training.internals import count_up, fused_adam, is_step_customised, note_step, without_function_modes
+from torchpipes.runtime.internals import count_up, fused_adam, is_step_customised, note_step, without_function_modes
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _LINE = 16  # values in a cache line

@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 
 from torchpipes.errors import TrainingError
+from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.runtime.processes import gathered
+from torchpipes.runtime.randomness import seed_for, seeded
 from torchpipes.training.batches import Update
-from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.context import Context
 from torchpipes.training.identity import difference, identity_of
 from torchpipes.training.job import Batch
-from torchpipes.training.processes import gathered
-from torchpipes.training.randomness import seed_for, seeded
 from torchpipes.training.steps.plain import PlainStep
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpipes.outputs.derivatives import derivative_of
+from torchpipes.runtime.internals import change_count
+from torchpipes.tape.masks import Masks
 from torchpipes.training.batches import Update
 from torchpipes.training.context import Context
-from torchpipes.training.internals import change_count
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import step_together
-from torchpipes.training.steps.derivatives import derivative_of
-from torchpipes.training.steps.masks import Masks
 from torchpipes.training.steps.plain import PlainStep
 from torchpipes.training.steps.shortcuts import Shortcuts
 

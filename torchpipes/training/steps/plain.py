@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from torchpipes.params.signature import signature_of
+from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.runtime.internals import is_step_customised, without_function_modes
 from torchpipes.training.batches import Update
-from torchpipes.training.borrowing import is_users_code
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
-from torchpipes.training.internals import is_step_customised, without_function_modes
 from torchpipes.training.job import Batch
 from torchpipes.training.outputs import aligned
 

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpipes.outputs.derivatives import Derivative
+from torchpipes.runtime.internals import is_watched, without_function_modes
+from torchpipes.tape.masks import Masks
+from torchpipes.tape.program import Division, Program
+from torchpipes.tape.tape import Rule
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
-from torchpipes.training.internals import is_watched, without_function_modes
 from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import DirectAdam
-from torchpipes.training.steps.derivatives import Derivative
-from torchpipes.training.steps.masks import Masks
-from torchpipes.training.steps.program import Division, Program
 from torchpipes.training.steps.substitutes import Substitutes
-from torchpipes.training.steps.tape import Rule
 
 _MAX_PROGRAMS = 4  # a fit has two batch sizes, unless a layer's output size depends on the data
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchpipes.tape.program import Program
+from torchpipes.tape.stack_rules import record_stacked
 from torchpipes.training.batches import Update
 from torchpipes.training.job import Examples
 from torchpipes.training.steps.adam import flat_size, step_together
 from torchpipes.training.steps.fast import FastStep
-from torchpipes.training.steps.program import Program
-from torchpipes.training.steps.stack_rules import record_stacked
 
 
 class Stack:

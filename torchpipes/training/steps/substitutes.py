@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipes.training.borrowing import is_users_code
-from torchpipes.training.hardware import prefers_onednn
-from torchpipes.training.internals import is_watched, onednn_linear
+from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.runtime.hardware import prefers_onednn
+from torchpipes.runtime.internals import is_watched, onednn_linear
+from torchpipes.tape.masks import Masks, can_draw
 from torchpipes.training.steps.convolutions import image_methods
-from torchpipes.training.steps.masks import Masks, can_draw
 
 _MANY_ROWS, _MANY_CHANNELS = 2**20, 8
 

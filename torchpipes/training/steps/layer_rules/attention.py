@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipes.training.steps.masks import can_draw
-from torchpipes.training.steps.rules import Recorded, aten, record_affine, record_dropout
-from torchpipes.training.steps.tape import Members, Tape, grad_of, new_buffer, rule_for, value_of
+from torchpipes.tape.masks import can_draw
+from torchpipes.tape.rules import Recorded, aten, record_affine, record_dropout
+from torchpipes.tape.tape import Members, Tape, grad_of, new_buffer, rule_for, value_of
 
 
 def record_reglu(tape: Tape, layer: nn.Module, x: Tensor) -> Recorded:

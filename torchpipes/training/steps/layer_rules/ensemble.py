@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.training.steps.rules import Recorded
-from torchpipes.training.steps.tape import Members, Tape, grad_of, new_buffer
+from torchpipes.tape.rules import Recorded
+from torchpipes.tape.tape import Members, Tape, grad_of, new_buffer
 
 
 def record_scale(tape: Tape, layers: Members, *xs: Tensor) -> Recorded:

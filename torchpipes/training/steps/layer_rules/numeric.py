@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.training.steps.rules import Recorded
-from torchpipes.training.steps.tape import Members, Tape, new_buffer
+from torchpipes.tape.rules import Recorded
+from torchpipes.tape.tape import Members, Tape, new_buffer
 
 _TURN = 2 * math.pi
 

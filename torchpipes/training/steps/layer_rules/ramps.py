@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchpipes.training.steps.rules import Recorded
-from torchpipes.training.steps.tape import Members, Tape, new_buffer
+from torchpipes.tape.rules import Recorded
+from torchpipes.tape.tape import Members, Tape, new_buffer
 
 
 def record_ramp_linear(tape: Tape, layers: Members, x: Tensor) -> Recorded:

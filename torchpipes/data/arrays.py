@@ -1,0 +1,9 @@
+"""What columns and lazy tensors share."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+
+MISSING = -1  # the code of a missing level or tensor

@@ -1,0 +1,1 @@
+"""Trained learners for other runtimes: ONNX, torch.export, and Python source."""

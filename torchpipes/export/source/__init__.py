@@ -1,0 +1,1 @@
+"""`to_source`: a network as the text of a Python module."""

@@ -1,1 +1,0 @@
-"""Taking networks and learners elsewhere."""

@@ -1,0 +1,137 @@
+"""A learner whose members train on the folds of a cross-validation, and predict together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pydantic
+
+from torchpipes import params
+from torchpipes.data.inner_splits import InnerSplits
+from torchpipes.data.prediction import Prediction, PredictionClassif, thresholded
+from torchpipes.data.task import Task
+from torchpipes.errors import TrainingError
+from torchpipes.learners.fits import Fit, Request, requests_for
+from torchpipes.learners.learner import Learner, to_learner
+from torchpipes.learners.runner import Runner
+from torchpipes.learners.wrapper import Wrapper
+from torchpipes.outputs.calibration import Calibration
+from torchpipes.params.schema import format_values
+from torchpipes.registry.lookups import rsmp
+
+
+class Bag(NamedTuple):
+    """What a bag keeps of training."""
+
+    members: list[Learner]
+    out_of_fold: Prediction | None  # a saved file holds no rows
+    calibration: Calibration | None = None  # of the members' mean
+
+    @classmethod
+    def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
+        """From the finished fits of some splits."""
+        predictions = [fit.prediction for fit in fits if fit.prediction is not None]
+        return cls([fit.learner for fit in fits if fit.learner is not None], merged(task, predictions))
+
+
+class Bagging(Wrapper):
+    """The mean prediction of `members`. It has their learner's parameters, and `oof_prediction`."""
+
+    class Config(params.Params):
+        learner: Annotated[Learner, pydantic.BeforeValidator(to_learner)]
+        folds: Annotated[int, pydantic.Field(ge=2)] = 8
+        repeats: pydantic.PositiveInt = 1
+        n_jobs: int = 1
+        stack: bool = True
+
+    @property
+    def members(self) -> list[Learner]:
+        """The trained learners, one a fold."""
+        return list(self._fit_result().members)
+
+    @property
+    def oof_prediction(self) -> Prediction:
+        """For each training row that was held out, the prediction of the members that did not train on it."""
+        prediction: Prediction | None = self._fit_result().out_of_fold
+        if prediction is None:
+            raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
+        return thresholded(prediction, self._prediction_values().get("threshold"))
+
+    def _describe_model(self) -> list[str]:
+        values = {name: value for name, value in self.members[0].param_set.values.items() if name != "seed"}
+        return [f"members: {len(self.members)}, with {format_values(values) or 'the defaults'}"]
+
+    def _left_out(self) -> tuple[str, ...]:
+        return self.members[0]._left_out()
+
+    def _prediction_values(self) -> dict[str, Any]:
+        member: Learner = self._parts[""]
+        return member._prediction_values()
+
+    def _fit_result(self) -> Bag:
+        bag: Bag = super()._fit_result()
+        if not (values := self._prediction_values()).items() <= bag.members[0]._prediction_values().items():
+            bag = self._fitted = bag._replace(members=[member.clone(param_vals=values) for member in bag.members])
+        return bag
+
+    def _default_id(self) -> str:
+        return f"{self.config.learner.id}.bagged"
+
+    def _make_parts(self) -> dict[str, Any]:
+        return {"": self.config.learner.clone()}
+
+    def _usable(self, task: Task) -> Task:
+        usable: Task = self._parts[""]._usable(task)
+        return usable
+
+    def _fit(self, task: Task, seed: int) -> Bag:
+        config, member = self.config, self._parts[""].clone(seed="random")  # each gets a seed of its own
+        splits = InnerSplits(task).of(rsmp("repeated_cv", folds=config.folds, repeats=config.repeats), seed)
+        return Bag.of(task, self._trained_members(requests_for(member, task, splits, seed)))
+
+    def _trained_members(self, requests: Sequence[Request]) -> list[Fit]:
+        progress = self.param_set.values.get("progress")
+        runner = Runner(self.config.n_jobs, self.config.stack, progress, keeps_models=True, isolates=False)
+        fits = runner.run([replace(request, is_held_out=True) for request in requests], "bagging")
+        for number, fit in enumerate(fits):
+            if fit.error is not None:
+                fit.error.add_note(f"This happened in member {number} of the bag.")
+                raise fit.error
+        return fits
+
+    def _predict(self, data: Any) -> Prediction:
+        bag = self._fit_result()
+        first, *others = bag.members
+        prediction = first.predict_newdata(data)
+        # Logits have single precision anyway, and rows times classes can fill the memory.
+        becomes_logits = bag.calibration is not None and isinstance(prediction, PredictionClassif)
+        prediction.values = np.asarray(prediction.values, np.float32 if becomes_logits else float)
+        for member in others:
+            prediction.values += member.predict_newdata(data).values
+        prediction.values /= len(bag.members)
+        if bag.calibration is not None:
+            bag.calibration.apply(prediction)
+        return prediction
+
+
+def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
+    """A learner that averages one member for each fold of a cross-validation. The members train as a stack.
+
+    Other arguments are `repeats`, `n_jobs`, `stack`, `id` and the learner's parameters. With `validate="test"`,
+    each member stops early on the fold that it leaves out.
+    """
+    return Bagging(learner, folds, **arguments)
+
+
+def merged(task: Task, predictions: Sequence[Prediction]) -> Prediction:
+    """The mean prediction for each of the task's rows that has any. It frees their values, which may be large."""
+    distinct, counts = np.unique(np.concatenate([one.row_ids for one in predictions]), return_counts=True)
+    totals = np.zeros((len(distinct), *np.shape(predictions[0].values)[1:]))
+    for one in predictions:
+        np.add.at(totals, np.searchsorted(distinct, one.row_ids), one.values)
+        one.values = None
+    np.divide(totals.T, counts, out=totals.T)
+    rows = task.without_features().take(np.flatnonzero(np.isin(task.row_ids, distinct)))
+    is_in_order = np.array_equal(rows.row_ids, distinct)
+    return predictions[0].with_values(rows, totals if is_in_order else totals[np.searchsorted(distinct, rows.row_ids)])

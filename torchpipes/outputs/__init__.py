@@ -1,0 +1,1 @@
+"""What a network's output means, and the losses on it."""

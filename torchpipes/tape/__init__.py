@@ -1,0 +1,1 @@
+"""Forward and backward passes as recorded kernel calls, which are replayed without autograd."""

@@ -1,0 +1,1 @@
+"""Checks on a few rows before the first step. They change neither weights nor random state."""

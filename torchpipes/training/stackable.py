@@ -1,0 +1,69 @@
+"""Which jobs can train as one stack, and how many."""
+
+from collections.abc import Hashable
+
+import torch
+
+from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.devices import auto_device
+from torchpipes.runtime.randomness import CPU, seeded
+from torchpipes.training.context import Context
+from torchpipes.training.job import Job
+from torchpipes.training.settings import default_batch_size
+from torchpipes.training.steps.choice import against_stacking
+
+_SHARED_SETTINGS = ("device", "step", "compile", "precision", "accumulate", "sampler", "batch_sampler")
+_MAX_MEMBERS = 32
+_MAX_WORK = 8_000_000  # multiplications in a member's forward pass; with more, one model fills a core
+_MAX_BYTES = 2**29  # of all members' rows, which a stack copies once
+
+
+@torch_defaults()
+def stack_key(job: Job) -> Hashable:
+    """Equal for jobs that differ at most in their rows, seeds, dropout rates, and the numbers of their training."""
+    try:
+        with seeded(0, borrowing=needed_by(job.recipe)), torch.device("meta"):
+            network = job.recipe.build()
+        weights = [(weight.shape, weight.requires_grad) for weight in network.parameters()]
+    except Exception:  # it needs real weights, has lazy ones, or will fail by itself
+        return id(job)
+    settings, optimizer = job.settings, job.optimizer.param_vals
+    layers = dict(network.named_modules()).items()
+    parts: list[Hashable] = [
+        getattr(network, "code", None),
+        # A dropout's rate may differ.
+        *(
+            (name, type(layer).__name__, type(layer) is torch.nn.Dropout or layer.extra_repr())
+            for name, layer in layers
+        ),
+        *weights,
+        *((tensor.shape[1:], tensor.dtype) for tensor in (*job.train.inputs, job.train.target)),
+        job.train.task.weights is None,
+        job.train.reader is None,
+        (job.loss.id, repr(job.loss.param_vals)),
+        (job.optimizer.id, optimizer.get("amsgrad"), optimizer.get("param_groups")),
+        settings.batch_size or default_batch_size(len(job.train)),
+        *(settings[name] for name in _SHARED_SETTINGS),
+        *((callback.id, callback.is_passive) for callback in job.callbacks),
+    ]
+    return tuple(parts)
+
+
+@torch_defaults()
+def stack_limit(job: Job) -> tuple[int, str]:
+    """The most jobs like this that one stack should hold and, if that is 1, why."""
+    n_bytes = sum(tensor.nbytes for part in (job.train, job.valid) if part for tensor in (*part.inputs, part.target))
+    if 2 * n_bytes > _MAX_BYTES:
+        return 1, "the rows of several fits would take too much memory"
+    try:
+        if (device := auto_device(job.settings.device)) != CPU:
+            return 1, f"the device is {device}"
+        with seeded(0, borrowing=needed_by(job)):
+            ctx = Context(job, CPU)
+    except Exception:  # each fit will report it
+        return 1, "the fit cannot be set up"
+    if ctx.work_per_step > _MAX_WORK:
+        return 1, "one such network fills a core"
+    obstacle = against_stacking(ctx)
+    return (1, obstacle) if obstacle else (min(_MAX_MEMBERS, _MAX_BYTES // max(n_bytes, 1)), "")
