@@ -60,7 +60,8 @@ from .evaluation.importance import (
 )
 from .evaluation.resampling import benchmark as benchmark, resample as resample
 from .evaluation.results import BenchmarkResult as BenchmarkResult, ResampleResult as ResampleResult
-from .evaluation.tuning import TuneResult as TuneResult, auto_tuner as auto_tuner, tune as tune
+from .evaluation.tuner import auto_tuner as auto_tuner
+from .evaluation.tuning import TuneResult as TuneResult, tune as tune
 from .export.onnx import export_onnx as export_onnx
 from .export.program import export_program as export_program
 from .export.source.classes import to_source as to_source
@@ -74,7 +75,8 @@ from .graph.graph import Graph as Graph, as_graph as as_graph, chain_graphs as c
 from .graph.pipeop import PipeOp as PipeOp
 from .graph.torch_op import PipeOpTorch as PipeOpTorch
 from .learners.bagging import bagging as bagging
-from .learners.learner import Learner as Learner, as_learner as as_learner
+from .learners.conversion import as_learner as as_learner
+from .learners.learner import Learner as Learner
 from .outputs.losses import TorchLoss as TorchLoss, as_torch_loss as as_torch_loss
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
 from .params.tuning import to_tune as to_tune

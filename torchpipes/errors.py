@@ -37,6 +37,14 @@ class TrainingError(Error, RuntimeError):
     """Training failed, or its result was asked for before it ran."""
 
 
+class NotTrainedError(TrainingError, AttributeError):
+    """A result of training was asked for too early. It is an `AttributeError` too, so that `hasattr` gives False."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.name = ""  # or Python would take it for a typo, and suggest other attributes
+
+
 class SaveError(Error, TypeError):
     """Something cannot be stored in a file that holds no code. `culprit` is that value, to register it by."""
 

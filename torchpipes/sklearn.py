@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import narwhals as nw
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier, is_regressor
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -22,10 +22,8 @@ from torchpipes.data.roles import refuse_copies_of_target
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import DataError, ParamError
-from torchpipes.evaluation.tuning import AutoTuner
-from torchpipes.learners.bagging import Bagging
-from torchpipes.learners.estimator import SklearnLearner
-from torchpipes.learners.learner import Learner, model_op, to_learner
+from torchpipes.learners.conversion import to_learner
+from torchpipes.learners.learner import Learner
 
 _OWN_PARAMETERS = ("learner", "random_state")
 
@@ -185,26 +183,12 @@ def as_sklearn(
     """
     learner = to_learner(learner)
     kinds = {"classif": LearnerClassifier, "regr": LearnerRegressor}
-    possible = [kind for kind in kinds if _can_learn(learner, kind)]
+    possible = [kind for kind in kinds if kind in (learner.task_types or kinds)]
     chosen = [kind for kind in possible if task_type in (None, kind)]
     if len(chosen) != 1:
         options = " or ".join(f"task_type={kind!r}" for kind in possible)
         raise ParamError(f"{learner.id} takes {options}, got {task_type!r}.")
     return kinds[chosen[0]](learner).set_params(**values)
-
-
-def _can_learn(learner: Learner, task_type: str) -> bool:
-    # A preset's graph cannot be built while a parameter awaits tuning or a value, but its id tells.
-    if (named := getattr(learner, "default_id", "").partition(".")[0]) in ("classif", "regr"):
-        return bool(named == task_type)
-    if isinstance(learner, AutoTuner):
-        return _can_learn(learner.config.learner, task_type)
-    if isinstance(learner, Bagging):
-        return _can_learn(learner.config.learner, task_type)
-    if isinstance(learner, SklearnLearner):
-        return not (is_regressor if task_type == "classif" else is_classifier)(learner.config.estimator)
-    model: Any = model_op(learner.graph)
-    return model.task_types is None or task_type in model.task_types
 
 
 def _checked_weights(sample_weight: Any) -> Array:

@@ -23,7 +23,7 @@ def regr(frame, **roles):
 
 @pytest.mark.parametrize("frame", [JOINED, JOINED.assign(order_id=range(300))], ids=["equal", "but for an id"])
 def test_copies_stay_on_one_side(frame):
-    job, _ = lrn("regr.mlp").prepare(regr(frame))
+    job = lrn("regr.mlp").prepare(regr(frame)).job
     bag_splits = InnerSplits(regr(frame)).of(tp.rsmp("cv", folds=3), 1)
     for train, test in [(job.train.task.row_ids, job.valid.task.row_ids), *bag_splits]:
         assert len(train) + len(test) == 300 and not set(train % 100) & set(test % 100)

@@ -251,10 +251,10 @@ def test_timestamps_are_scaled_before_the_cast(fit):
 def test_validation_rows_do_not_reach_the_preprocessing(fit):
     frame = mixed_frame()
     learner = fit.learner(validate=0.25)
-    job, _ = learner.prepare(fit.task(frame))
+    job = learner.prepare(fit.task(frame)).job
     extreme = frame.copy()
     extreme.loc[job.valid.task.row_ids, ["age", "rooms"]] = 1e6
-    other, _ = learner.prepare(fit.task(extreme))
+    other = learner.prepare(fit.task(extreme)).job
     for ours, theirs in zip(job.train.inputs, other.train.inputs, strict=True):
         assert_array_equal(ours, theirs)
     assert other.valid.inputs[0].max() > 2 * job.valid.inputs[0].max()
@@ -318,6 +318,6 @@ def test_a_separator_at_the_end_of_each_line_adds_no_feature():
 def test_ingress_ops_share_the_features_and_give_unseen_levels_one_code():
     frame = pd.DataFrame({"n": [1, 2, 3, 4], "c": ["b", "a", None, "c"], "flag": [False, False, None, True], "y": 0})
     task = tp.as_task_regr(frame, "y")
-    job, _ = tp.as_learner(two_inputs() >> po("torch_model_regr"), validate=task.filter([3])).prepare(task, [0, 1, 2])
+    job = tp.as_learner(two_inputs() >> po("torch_model_regr"), validate=task.filter([3])).prepare(task, [0, 1, 2]).job
     assert [tensor.tolist() for tensor in job.train.inputs] == [[[1], [2], [3]], [[1, 0], [0, 0], [3, 2]]]
     assert [tensor.tolist() for tensor in job.valid.inputs] == [[[4]], [[3, 2]]]

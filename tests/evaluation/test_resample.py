@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, fragile, small
 from torchpipes.data.inner_splits import InnerSplits
-from torchpipes.learners import fits, runner
+from torchpipes.learners import fits, learner as training, runner
 
 FEATURES = IRIS.data(cols=IRIS.feature_names)
 
@@ -42,11 +42,11 @@ def test_folds_stack_and_agree_with_single_fits():
 
 @pytest.mark.parametrize(("limit", "sizes"), [(1, [1] * 5), (4, [3, 2])])
 def test_only_one_stack_is_prepared_at_a_time(monkeypatch, limit, sizes):
-    events, prepare, run_jobs = [], fits.Request.prepare, fits.run_jobs
+    events, prepare, run_jobs = [], fits.Request.prepare, training.run_jobs
     monkeypatch.setattr(runner, "stack_limit", lambda job: (limit, "too large"))
     monkeypatch.setattr(runner, "_KEPT_VALUES", 0)
     monkeypatch.setattr(fits.Request, "prepare", lambda *args: events.append("prepare") or prepare(*args))
-    monkeypatch.setattr(fits, "run_jobs", lambda jobs: events.append(len(jobs)) or run_jobs(jobs))
+    monkeypatch.setattr(training, "run_jobs", lambda jobs: events.append(len(jobs)) or run_jobs(jobs))
     steps = tp.resample(IRIS, small(epochs=1), tp.rsmp("cv", folds=5)).score()["step"]
     assert events == ["prepare", *(event for size in sizes for event in ["prepare"] * size + [size])]
     assert steps.str.contains("too large").all() == (limit == 1)
@@ -96,7 +96,7 @@ def test_a_benchmark_gives_all_learners_the_same_splits(capsys):
         (lambda: tp.as_learner(LinearRegression()).train(IRIS), tp.DataError, "not for 'classif' tasks"),
         (lambda: tp.as_learner(LinearRegression), tp.ParamError, "an object with fit and predict"),
         (lambda: tp.as_learner(LinearSVC()).predict(IRIS), tp.TrainingError, "not trained"),
-        (lambda: tp.bagging(small()).network, tp.GraphError, "not one network"),
+        (lambda: tp.bagging(small()).network, AttributeError, "network"),
         (lambda: tp.bagging(fragile(0), 2).train(IRIS), OSError, "of the bag"),
         (lambda: tp.rsmp("time_series", test_size=50).split(IRIS), tp.DataError, "too short"),
         (lambda: tp.rsmp("custom", train_sets=[1, 2]), tp.ParamError, "list of row ids for each split"),

@@ -11,7 +11,7 @@ import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, small
 from torchpipes import nn, to_tune
 from torchpipes.evaluation import search
-from torchpipes.learners import fits
+from torchpipes.learners import learner as training
 
 ZEROS = tp.as_task_regr({"x": range(12), "y": [0.0] * 12}, "y")
 
@@ -90,8 +90,8 @@ def test_candidates_stack_and_score_as_in_resample():
 
 
 def test_impossible_shapes_never_train_and_a_diverging_candidate_is_recorded(monkeypatch):
-    n_trained, run_jobs = [], fits.run_jobs
-    monkeypatch.setattr(fits, "run_jobs", lambda jobs: n_trained.append(len(jobs)) or run_jobs(jobs))
+    n_trained, run_jobs = [], training.run_jobs
+    monkeypatch.setattr(training, "run_jobs", lambda jobs: n_trained.append(len(jobs)) or run_jobs(jobs))
     layers = [nn("linear", out_features=to_tune([3, 4])), nn("glu")]
     with pytest.warns(RuntimeWarning, match="1 of 4 candidates failed"):
         tuned = tp.tune(IRIS, small(*layers, opt__lr=to_tune([0.1, 1e30])), CV, method="grid", seed=1)

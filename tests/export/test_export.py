@@ -123,7 +123,7 @@ def test_other_things_than_trained_networks_are_refused(tmp_path):
     with pytest.raises(tp.ExportError, match="a folder that exists"):
         tp.export_onnx(iris_learner(), path / "model.onnx")
     with pytest.raises(tp.ExportError, match="not one network"):
-        tp.export_program(tp.bagging("regr.mlp"))
+        tp.export_program(tp.bagging("regr.mlp", 2, epochs=0).train(REGRESSION))
 
 
 def test_of_a_learner_on_lazy_tensors_only_the_network_is_exported(tmp_path):

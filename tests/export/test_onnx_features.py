@@ -55,7 +55,7 @@ def exported(learner):
 
 def assert_same_inputs(learner, frame):
     session = session_of(exported(learner).SerializeToString())
-    graph, schema = learner.graph_model, learner._result().schema
+    graph, schema = learner.graph_model, learner.state.schema
     [task] = graph.flow(schema.conform(frame), lambda op, items: items if "model" in op.id else op.predict(items))
     for id, found in zip(task.inputs, session.run(list(task.inputs), inputs_for(session, frame)), strict=True):
         np.testing.assert_allclose(found, task.inputs[id].read(0, len(frame)), rtol=1e-6, atol=1e-6)

@@ -60,14 +60,14 @@ def test_printing_names_what_awaits_training(kind, tmp_path):
     [({}, True), ({"epochs": 3}, False), ({"patience": 0}, False), ({"validate": None}, False)],
 )
 def test_mlp_stops_early_unless_it_is_told_how_to_train(values, stops_early):
-    job, _ = lrn("classif.mlp", **values).prepare(TASK)
+    job = lrn("classif.mlp", **values).prepare(TASK).job
     assert (job.valid is not None) == bool(job.settings.patience) == stops_early
 
 
 @pytest.mark.parametrize("role", [{"group": "one"}, {"weights": "few"}])
 def test_mlp_holds_out_no_rows_that_it_cannot_spare(role):
     task = tp.as_task_regr({"x": range(60), "y": range(60), "one": [1] * 60, "few": [1] * 3 + [0] * 57}, "y", **role)
-    job, _ = lrn("regr.mlp").prepare(task)
+    job = lrn("regr.mlp").prepare(task).job
     assert job.valid is None and job.settings.epochs == 100
 
 
@@ -78,4 +78,4 @@ def test_calibration_without_validation_rows_is_refused():
 
 def test_realmlp_picks_its_epoch_by_the_loss_for_a_rare_class():
     task = tp.as_task_classif({"x": range(100), "y": np.arange(100) < 5}, "y")
-    assert [len(lrn("classif.realmlp").prepare(one)[0].settings.measures_valid) for one in (task, TASK)] == [0, 1]
+    assert [len(lrn("classif.realmlp").prepare(one).job.settings.measures_valid) for one in (task, TASK)] == [0, 1]

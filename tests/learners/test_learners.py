@@ -41,7 +41,7 @@ def mixed_frame(n=24):
 @each_kind
 def test_defaults(kind):
     made = {"graph": around(nn("head")), "mlp": lrn("classif.mlp"), "module": lrn("classif.module", Net)}[kind]
-    job, _ = made.prepare(tp.tsk("iris"))
+    job = made.prepare(tp.tsk("iris")).job
     assert (job.loss.id, job.optimizer.id, job.settings.batch_size) == ("cross_entropy", "adam", None)
     assert job.settings.epochs == {"graph": 1, "mlp": 200, "module": 100}[kind]
 
@@ -58,7 +58,7 @@ def test_training_names(kind):
     learner = learner_of(kind, callbacks=t_clbk("lr_step", step_size=1))
     learner.param_set.set_values({"epochs": 2, "opt.lr": 0.5, "loss.label_smoothing": 0.1, "cb.lr_step.gamma": 0.3})
     learner.validate = 0.25
-    job, _ = learner.prepare(task_of())
+    job = learner.prepare(task_of()).job
     assert (job.settings.epochs, len(job.valid), job.optimizer.param_vals.lr) == (2, 6, 0.5)
     assert (job.loss.param_vals.label_smoothing, job.callbacks[0].param_vals.gamma) == (0.1, 0.3)
 

@@ -28,7 +28,7 @@ class Scheduled(Preset):
 
 
 def job_of(**arguments):
-    return Scheduled(**arguments).prepare(task_of())[0]
+    return Scheduled(**arguments).prepare(task_of()).job
 
 
 def test_the_defaults_reach_the_job_but_do_not_count_as_set():

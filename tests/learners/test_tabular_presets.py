@@ -55,7 +55,7 @@ def small(name, kind="classif", **values):
     ],
 )
 def test_weight_counts_on_iris(name, values, n_weights, shape):
-    job, _ = lrn(f"classif.{name}", **values).prepare(tp.tsk("iris"))
+    job = lrn(f"classif.{name}", **values).prepare(tp.tsk("iris")).job
     network = job.recipe.build()
     assert sum(weight.numel() for weight in network.parameters()) == n_weights
     assert network(*job.train.first_inputs(5)).shape == (5, *shape)
@@ -91,7 +91,7 @@ def test_folds_of_a_raw_frame_stack(name):
         task_for("regr", raw_frame(40).drop(columns="day")),
         small(name, "regr", batch_size=12, opt__eps=1e-3),
     )
-    assert_stack_equals_single_fits([learner.prepare(task, range(start, start + 30))[0] for start in (0, 10)])
+    assert_stack_equals_single_fits([learner.prepare(task, range(start, start + 30)).job for start in (0, 10)])
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_folds_of_a_raw_frame_stack(name):
 )
 def test_the_network_is_written_as_source_and_exported(name, values):
     learner, task = small(name, epochs=1, **values), task_for("classif", raw_frame().drop(columns="day"))
-    network, inputs = learner.train(task).network, learner.prepare(task)[0].train.first_inputs(4)
+    network, inputs = learner.train(task).network, learner.prepare(task).job.train.first_inputs(4)
     scope = {}
     exec(tp.to_source(network), scope)
     written = scope["Network"]().eval()

@@ -16,7 +16,6 @@ from sklearn.svm import SVC
 import torchpipes as tp
 from tests.saving.support import FRAME, QUICK, TASKS, assert_same_predictions, assert_survives, reloaded
 from torchpipes import lrn, nn, po, ppl, t_clbk
-from torchpipes.learners.wrapper import SeedParams, Wrapper
 
 
 def learner_with(layer=None, before=None, **values):
@@ -236,15 +235,14 @@ class _Mean(NamedTuple):
     schema: tp.Task
 
 
-class Average(Wrapper):
-    default_id, Params = "regr.average", SeedParams
+class Average(tp.Learner):
+    default_id, State = "regr.average", _Mean
 
-    def _fit(self, task, seed) -> _Mean:
+    def _fit(self, task, seed):
         return _Mean(float(task.truth().mean()), task.schema())
 
-    def _predict(self, data):
-        task = self._fitted.schema.conform(data)
-        return task.prediction(torch.full((task.nrow, 1), self._fitted.mean))
+    def _predict(self, task):
+        return task.prediction(torch.full((task.nrow, 1), self.state.mean))
 
 
 class Scaled(tp.TaskRegr):

@@ -82,7 +82,7 @@ def test_codes_train_alike_plainly_fast_and_stacked():
     learner = tp.as_learner(graph >> po("torch_model_regr", epochs=3, batch_size=8, seed=1))
     task = tp.as_task_regr(frame, "y")
     assert_same_fit(learner.clone().train(task), learner.clone(step="plain").train(task))
-    assert_stack_equals_single_fits([learner.clone(seed=seed).prepare(task)[0] for seed in (1, 2)])
+    assert_stack_equals_single_fits([learner.clone(seed=seed).prepare(task).job for seed in (1, 2)])
 
 
 @pytest.mark.parametrize(

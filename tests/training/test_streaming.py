@@ -52,7 +52,7 @@ def test_rows_are_read_once_if_they_fit(setting, limit, reads, monkeypatch):
 
 def test_a_mapped_file_is_never_copied(tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
-    prepared, _ = learner_of().prepare(task_of(np.load(tmp_path / "x.npy", mmap_mode="r")))
+    prepared = learner_of().prepare(task_of(np.load(tmp_path / "x.npy", mmap_mode="r"))).job
     assert not prepared.train.inputs
     assert not prepared.train.reader.tensors
 

@@ -8,8 +8,8 @@ from torchpipes.data.splits import Resampling, Split
 from torchpipes.data.task import Task, require_task
 from torchpipes.errors import ParamError, listing
 from torchpipes.evaluation.results import BenchmarkResult, ResampleResult, report_failures
+from torchpipes.learners.conversion import to_learner
 from torchpipes.learners.fits import requests_for
-from torchpipes.learners.learner import to_learner
 from torchpipes.learners.runner import Runner
 from torchpipes.params.tuning import refuse_tokens
 from torchpipes.registry.lookups import rsmp

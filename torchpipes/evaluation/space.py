@@ -10,10 +10,7 @@ from torchpipes.errors import ParamError
 from torchpipes.graph.channel import NO_OP
 from torchpipes.graph.graph import Graph
 from torchpipes.graph.pipeop import PipeOp
-from torchpipes.learners.fits import validates_on_test
 from torchpipes.learners.learner import Learner
-from torchpipes.learners.preset import Preset
-from torchpipes.learners.wrapper import Wrapper
 from torchpipes.params import Configurable
 from torchpipes.params.tuning import TuneToken, tokens_in
 from torchpipes.pipeops.block import Block
@@ -27,7 +24,9 @@ class SearchSpace:
     """A learner's tokens. A candidate has values only for those whose ops its branches and blocks use."""
 
     def __init__(self, learner: Learner) -> None:
-        self.learner = learner = _with_tokens(learner)
+        if not tokens_in(learner.param_set.values):
+            learner = learner.clone(param_vals=learner.search_space())
+        self.learner = learner
         slots = dict(learner._slots())
         self._slots = {name: slots[name] for name in tokens_in(learner.param_set.values)}
         every = {name: s.value.completed(s.owner._schema(), s.name, s.owner.id) for name, s in self._slots.items()}
@@ -35,9 +34,9 @@ class SearchSpace:
             raise ParamError(f"{learner.id} has nothing to tune. Set a parameter to to_tune(...).")
         self.tokens: dict[str, TuneToken] = {name: token for name, token in every.items() if not token.internal}
         self._max_epochs = {name: token.upper for name, token in every.items() if token.internal}
-        if self._max_epochs and (isinstance(learner, Wrapper) or not _is_validated(learner)):
+        if self._max_epochs and not learner.picks_an_epoch:
             raise ParamError("Tuning epochs by early stopping needs one network with validate or patience set.")
-        self.stops_early = bool(self._max_epochs) or validates_on_test(learner)
+        self.stops_early = bool(self._max_epochs) or learner.validates_on_test
         self.epochs_name = next((name for name in self.tokens if self._slots[name].name == "epochs"), "epochs")
 
     def draw(self, choose: Callable[[str], Any]) -> Codes:
@@ -87,14 +86,6 @@ class SearchSpace:
         return learner
 
 
-def _with_tokens(learner: Learner) -> Learner:
-    """The learner, or, if it has no tokens and is a preset or a bag of one, a copy with the preset's own."""
-    preset = learner._parts.get("", learner)
-    if not isinstance(preset, Preset) or tokens_in(learner.param_set.values):
-        return learner
-    return learner.clone(param_vals=preset.search_space())
-
-
 def _find_idle(part: Any, value_of: Callable[[PipeOp, str], Any], idle: set[Configurable]) -> None:
     """Add the owners of parameters on paths that no branch takes, and in blocks without copies."""
 
@@ -124,7 +115,3 @@ def _axis(token: TuneToken, resolution: int) -> list[Any]:
     spaced: Any = np.geomspace if token.logscale else np.linspace
     points = spaced(token.lower, token.upper, resolution).tolist()
     return list(dict.fromkeys(map(round, points) if token.is_integer else points))
-
-
-def _is_validated(learner: Learner) -> bool:
-    return bool(learner.validate or learner.param_set["patience"])

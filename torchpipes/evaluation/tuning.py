@@ -1,20 +1,18 @@
-"""`tune` and `auto_tuner`."""
+"""`tune`, and its result."""
 
 from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import pandas as pd
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from torchpipes import params
-from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.measures import Measure
-from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Resampling
 from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, TrainingError
@@ -22,13 +20,12 @@ from torchpipes.evaluation.identity import SearchIdentity
 from torchpipes.evaluation.resampling import checked_seed, splits_of
 from torchpipes.evaluation.results import measures_as_columns
 from torchpipes.evaluation.space import SearchSpace
-from torchpipes.learners.learner import Learner, to_learner
+from torchpipes.learners.conversion import to_learner
+from torchpipes.learners.learner import Learner
 from torchpipes.learners.runner import Runner
-from torchpipes.learners.wrapper import SeedParams, Wrapper, own_seed
 from torchpipes.params.schema import check_values, format_values
 from torchpipes.params.tuning import TuneToken
 from torchpipes.pipeops.model import SetCallbacks
-from torchpipes.registry.lookups import rsmp
 from torchpipes.runtime.defaults import torch_defaults
 
 if TYPE_CHECKING:
@@ -140,66 +137,6 @@ def tune(
         records = study.finished()
     _report_failures(records, search.first_error)
     return _result(records, space, chosen, seed)
-
-
-class _Tuned(NamedTuple):
-    result: TuneResult
-    learner: Learner
-
-
-class _Tuner(params.Params):
-    learner: Annotated[Learner, pydantic.BeforeValidator(to_learner)]
-    resampling: Annotated[Resampling, pydantic.BeforeValidator(lambda given: rsmp(given))]
-    measures: Any = None
-
-
-class AutoTuner(Wrapper):
-    """Tunes on its training rows, and then trains on all of them. It keeps `tuning_result` and `learner`."""
-
-    Params = SeedParams
-
-    class Config(SearchOptions, _Tuner):  # pydantic puts the last base's fields first
-        pass
-
-    @property
-    def tuning_result(self) -> TuneResult:
-        """The search on the training rows."""
-        result: TuneResult = self._fit_result().result
-        return result
-
-    @property
-    def learner(self) -> Learner:
-        """The learner that was trained with the best values."""
-        learner: Learner = self._fit_result().learner
-        return learner
-
-    def _default_id(self) -> str:
-        return f"{self.config.learner.id}.tuned"
-
-    def _describe_model(self) -> list[str]:
-        return self.learner._describe_model()
-
-    def _left_out(self) -> tuple[str, ...]:
-        return self.learner._left_out()
-
-    def _fit(self, task: Task, seed: int) -> _Tuned:
-        train_sets, test_sets = zip(*InnerSplits(task).of(self.config.resampling, seed), strict=True)
-        inner = rsmp("custom", train_sets=train_sets, test_sets=test_sets)
-        result = tune(task, **{**self.config, "resampling": inner}, seed=seed)
-        learner = result.learner.clone()
-        if own_seed(learner) is None:
-            learner.param_set["seed"] = seed
-        return _Tuned(result, learner.train(task))
-
-    def _predict(self, data: Any) -> Prediction:
-        return self.learner.predict_newdata(data)
-
-
-def auto_tuner(learner: Any, resampling: Resampling | str, measures: Any = None, **options: Any) -> AutoTuner:
-    """A learner that tunes itself. Resampling it is nested resampling. The options are `tune`'s, less `storage`."""
-    tuner = AutoTuner(learner, resampling, measures, **options)
-    SearchSpace(tuner.config.learner)  # raises now if it cannot be searched
-    return tuner
 
 
 def _checked_measures(measures: Any, task: Task) -> list[Measure]:

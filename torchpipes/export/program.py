@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from torchpipes.errors import ExportError
-from torchpipes.evaluation.tuning import AutoTuner
 from torchpipes.learners.learner import Learner
-from torchpipes.learners.wrapper import Wrapper
+from torchpipes.learners.network import NetworkLearner
 from torchpipes.pipeops.ingress import PipeOpTorchIngress
 from torchpipes.runtime.defaults import torch_defaults
 
@@ -21,20 +20,19 @@ def export_program(learner: Learner) -> torch.export.ExportedProgram:
 
     It takes one tensor for each ingress op, and gives logits, or a regression's values in the network's units.
     """
-    learner = final_learner(learner)
-    if isinstance(learner, Wrapper):
+    if len(networks := networks_of(learner)) != 1:
         raise ExportError(f"{learner.id} is not one network. A bag's members are, and export_onnx takes a whole bag.")
-    return traced(learner.network, example_inputs(learner), learner.id)
+    return traced(networks[0].network, example_inputs(networks[0]), networks[0].id)
 
 
-def final_learner(learner: Any) -> Learner:
-    """The learner that makes the predictions."""
+def networks_of(learner: Any) -> list[NetworkLearner]:
+    """The networks that make a learner's predictions."""
     if not isinstance(learner, Learner):
         raise ExportError(f"Expected a trained learner, got {type(learner).__name__}. An estimator has it as learner_.")
-    return final_learner(learner.learner) if isinstance(learner, AutoTuner) else learner
+    return learner.networks()
 
 
-def example_inputs(learner: Learner) -> tuple[torch.Tensor, ...]:
+def example_inputs(learner: NetworkLearner) -> tuple[torch.Tensor, ...]:
     """Zeros that the learner's network can take."""
     return tuple(_example(learner, id) for id in learner.model.input_ids)
 
@@ -59,7 +57,7 @@ def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _example(learner: Learner, id: str) -> torch.Tensor:
+def _example(learner: NetworkLearner, id: str) -> torch.Tensor:
     ingress = learner.graph_model.pipeops[id]
     if isinstance(ingress, PipeOpTorchIngress) and not ingress.took_lazy:
         return torch.zeros(_EXAMPLE_ROWS, len(ingress.state), dtype=ingress.dtype)

@@ -16,10 +16,10 @@ from torchpipes.data.splits import Split, at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.errors import ParamError
-from torchpipes.learners import presets  # noqa: F401 (the registry finds all learners through this module)
 from torchpipes.learners.bagging import Bag, Bagging, merged
 from torchpipes.learners.fits import Fit, Request, requests_for
-from torchpipes.learners.learner import Learner, model_op
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.network import model_op
 from torchpipes.learners.preset import PresetConfig
 from torchpipes.outputs.calibration import Calibrator
 from torchpipes.params.param_set import Slot, restated
@@ -95,7 +95,7 @@ class Auto(Bagging):
         return _calibrated(bag, task, splits) if self.param_set.get_values().get("calibrate") else bag
 
     def _member_for(self, task: Task) -> Learner:
-        given = dict(self._parts[""].param_set.values)
+        given = dict(self._member.param_set.values)
         given |= {"calibrate": False} if "calibrate" in given else {}  # that is done for the whole bag
         sizes = {
             name: size if (own := self.param_vals[name]) is None else own for name, size in _sized_for(task).items()
@@ -104,8 +104,7 @@ class Auto(Bagging):
         has_own_aim = self.config.loss is not None or any(one.startswith(("loss.", "measures_valid")) for one in given)
         if isinstance(task, TaskClassif) and not has_own_aim and given.get("validate", "test") is not None:
             values |= _choice_of_epoch(task, given.get("threshold"))
-        member: Learner = self._parts[""].clone(param_vals=values | given)
-        return member.configure(seed="random")
+        return self._member.clone(param_vals=values | given).configure(seed="random")
 
     def _trained_until(self, deadline: float, requests: Sequence[Request]) -> list[Fit]:
         """The first member always trains. Its time tells how many more have room."""
@@ -121,7 +120,7 @@ class Auto(Bagging):
             fits += self._trained_members([replace(request, learner=member) for request in chosen])
             now = time.monotonic()
             count = int((deadline - now) * len(chosen) / (now - start))
-            if now - start < seconds:  # no need to hurry, and a stack, which shares one clock, needs more than a share
+            if now - start < seconds:  # it finished early, so the rest get all the remaining time
                 seconds = deadline - now
         return fits
 

@@ -1,10 +1,13 @@
 """A learner whose members train on the folds of a cross-validation, and predict together."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pydantic
 
 from torchpipes import params
@@ -12,13 +15,20 @@ from torchpipes.data.inner_splits import InnerSplits
 from torchpipes.data.prediction import Prediction, PredictionClassif, thresholded
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
+from torchpipes.learners.conversion import to_learner
 from torchpipes.learners.fits import Fit, Request, requests_for
-from torchpipes.learners.learner import Learner, to_learner
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.network import NetworkLearner
 from torchpipes.learners.runner import Runner
-from torchpipes.learners.wrapper import Wrapper
 from torchpipes.outputs.calibration import Calibration
+from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params.schema import format_values
+from torchpipes.params.tuning import TuneToken
 from torchpipes.registry.lookups import rsmp
+from torchpipes.training.fitted import FittedNetwork
+
+if TYPE_CHECKING:
+    from torchpipes.figures import Figure
 
 
 class Bag(NamedTuple):
@@ -28,15 +38,24 @@ class Bag(NamedTuple):
     out_of_fold: Prediction | None  # a saved file holds no rows
     calibration: Calibration | None = None  # of the members' mean
 
+    @property
+    def schema(self) -> Task:
+        schema: Task = self.members[0].state.schema
+        return schema
+
     @classmethod
-    def of(cls, task: Task, fits: Sequence[Fit]) -> "Bag":
+    def of(cls, task: Task, fits: Sequence[Fit]) -> Bag:
         """From the finished fits of some splits."""
         predictions = [fit.prediction for fit in fits if fit.prediction is not None]
         return cls([fit.learner for fit in fits if fit.learner is not None], merged(task, predictions))
 
 
-class Bagging(Wrapper):
+class Bagging(Learner):
     """The mean prediction of `members`. It has their learner's parameters, and `oof_prediction`."""
+
+    Params: ClassVar[type[params.Params]] = params.Params
+    State = Bag
+    state: Bag
 
     class Config(params.Params):
         learner: Annotated[Learner, pydantic.BeforeValidator(to_learner)]
@@ -48,32 +67,65 @@ class Bagging(Wrapper):
     @property
     def members(self) -> list[Learner]:
         """The trained learners, one a fold."""
-        return list(self._fit_result().members)
+        return list(self.state.members)
 
     @property
     def oof_prediction(self) -> Prediction:
         """For each training row that was held out, the prediction of the members that did not train on it."""
-        prediction: Prediction | None = self._fit_result().out_of_fold
-        if prediction is None:
+        if (prediction := self.state.out_of_fold) is None:
             raise TrainingError(f"{self.id} was loaded from a file, which holds no rows, and so no oof_prediction.")
         return thresholded(prediction, self._prediction_values().get("threshold"))
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row for each member and epoch: `member`, which counts from 0, and the columns of a network's history."""
+        histories = dict(enumerate(fit.history for fit in self._fitted_networks()))
+        return pd.concat(histories, names=["member", None]).reset_index(0).reset_index(drop=True)
+
+    def plot_history(self) -> Figure:
+        """The loss and the measures by epoch, with a curve for each member."""
+        from torchpipes.learners.plots import plot_history
+
+        return plot_history(self._fitted_networks())
+
+    @property
+    def task_types(self) -> tuple[str, ...] | None:
+        return self._member.task_types
+
+    def search_space(self) -> dict[str, TuneToken]:
+        return self._member.search_space()
+
+    def networks(self) -> list[NetworkLearner]:
+        return [network for member in self.members for network in member.networks()]
+
+    def to_onnx(self, graph: OnnxGraph, of_networks: Mapping[Learner, str]) -> str:
+        members, _, calibration = self.state
+        total = graph.node("Sum", *(member.to_onnx(graph, of_networks) for member in members))
+        mean = graph.node("Div", total, float(len(members)))
+        return mean if calibration is None else calibration.to_onnx(graph, mean, self.state.schema)
+
+    @property
+    def _member(self) -> Learner:
+        """The untrained learner that has the present values."""
+        member: Learner = self._parts[""]
+        return member
+
+    def _fitted_networks(self) -> list[FittedNetwork]:
+        if not (networks := self.networks()):
+            raise AttributeError(f"The members of {self.id} are no networks, so it has no history.")
+        return [network.model for network in networks]
 
     def _describe_model(self) -> list[str]:
         values = {name: value for name, value in self.members[0].param_set.values.items() if name != "seed"}
         return [f"members: {len(self.members)}, with {format_values(values) or 'the defaults'}"]
 
-    def _left_out(self) -> tuple[str, ...]:
-        return self.members[0]._left_out()
-
     def _prediction_values(self) -> dict[str, Any]:
-        member: Learner = self._parts[""]
-        return member._prediction_values()
+        return self._member._prediction_values()
 
-    def _fit_result(self) -> Bag:
-        bag: Bag = super()._fit_result()
-        if not (values := self._prediction_values()).items() <= bag.members[0]._prediction_values().items():
-            bag = self._fitted = bag._replace(members=[member.clone(param_vals=values) for member in bag.members])
-        return bag
+    def _with_prediction_values(self, state: Bag) -> Bag:
+        if (values := self._prediction_values()).items() <= state.members[0]._prediction_values().items():
+            return state
+        return state._replace(members=[member.clone(param_vals=values) for member in state.members])
 
     def _default_id(self) -> str:
         return f"{self.config.learner.id}.bagged"
@@ -82,11 +134,10 @@ class Bagging(Wrapper):
         return {"": self.config.learner.clone()}
 
     def _usable(self, task: Task) -> Task:
-        usable: Task = self._parts[""]._usable(task)
-        return usable
+        return self._member._usable(task)
 
     def _fit(self, task: Task, seed: int) -> Bag:
-        config, member = self.config, self._parts[""].clone(seed="random")  # each gets a seed of its own
+        config, member = self.config, self._member.clone(seed="random")  # each gets a seed of its own
         splits = InnerSplits(task).of(rsmp("repeated_cv", folds=config.folds, repeats=config.repeats), seed)
         return Bag.of(task, self._trained_members(requests_for(member, task, splits, seed)))
 
@@ -100,8 +151,11 @@ class Bagging(Wrapper):
                 raise fit.error
         return fits
 
+    def _read(self, data: Any) -> Any:
+        return data
+
     def _predict(self, data: Any) -> Prediction:
-        bag = self._fit_result()
+        bag = self.state
         first, *others = bag.members
         prediction = first.predict_newdata(data)
         # Logits have single precision anyway, and rows times classes can fill the memory.

@@ -1,4 +1,4 @@
-"""Any scikit-learn estimator as a learner."""
+"""Any scikit-learn estimator as a learner. scikit-learn takes long to import, so only its users wait for it."""
 
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
@@ -6,10 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 import pydantic
-import sklearn.base
 import torch
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import has_fit_parameter
 
 from torchpipes import params
 from torchpipes.data.arrays import Array
@@ -20,17 +17,11 @@ from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskRegr
 from torchpipes.errors import DataError
 from torchpipes.graph.graph import Graph, as_graph
-from torchpipes.learners.wrapper import SeedParams, Wrapper
+from torchpipes.learners.learner import Learner, SeedParams
 from torchpipes.params.signature import takes_any_keyword
 from torchpipes.registry.lookups import po, ppl
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.randomness import seed_for, seeded
-
-
-class _Fitted(NamedTuple):
-    estimator: Any
-    preprocessing: Graph
-    schema: Task
 
 
 @cache
@@ -42,31 +33,46 @@ def _untyped_params(names: tuple[str, ...]) -> type[params.Params]:
 
 def _predicts(estimator: Any) -> bool:
     """A stack whose final estimator is the default has no `predict` until it is fitted."""
-    last = _last_step(estimator)[1]
-    return hasattr(estimator, "predict") or isinstance(last, sklearn.base.ClassifierMixin | sklearn.base.RegressorMixin)
+    from sklearn.base import ClassifierMixin, RegressorMixin
+
+    return hasattr(estimator, "predict") or isinstance(_last_step(estimator)[1], ClassifierMixin | RegressorMixin)
 
 
 def _unfitted(estimator: Any) -> Any:
+    from sklearn.base import clone
+
     if isinstance(estimator, type) or not _predicts(estimator):
         raise ValueError("input should be an object with fit and predict, such as RandomForestClassifier()")
-    return sklearn.base.clone(estimator)
+    return clone(estimator)
 
 
 def _preprocessing(given: Any) -> Any:
     return given if given is None or isinstance(given, str) else as_graph(given)
 
 
-class SklearnLearner(Wrapper):
+class SklearnLearner(Learner):
     """A scikit-learn classifier or regressor. Its parameters are the learner's; `estimator` is the fitted copy."""
 
     class Config(params.Params):
         estimator: Annotated[Any, pydantic.AfterValidator(_unfitted)]
         preprocess: Annotated[Graph | Literal["auto"] | None, pydantic.BeforeValidator(_preprocessing)] = "auto"
 
+    class State(NamedTuple):
+        estimator: Any
+        preprocessing: Graph
+        schema: Task
+
+    @property
+    def task_types(self) -> tuple[str, ...]:
+        from sklearn.base import is_classifier, is_regressor
+
+        estimator = self.config.estimator
+        return ("classif", "multilabel") * (not is_regressor(estimator)) + ("regr",) * (not is_classifier(estimator))
+
     @property
     def estimator(self) -> Any:
         """The fitted estimator."""
-        return self._fit_result().estimator
+        return self.state.estimator
 
     def _default_id(self) -> str:
         return type(_last_step(self.config.estimator)[1]).__name__
@@ -76,21 +82,17 @@ class SklearnLearner(Wrapper):
             self._names = tuple(self.config.estimator.get_params())
         return _untyped_params(self._names)
 
-    def _left_out(self) -> tuple[str, ...]:
-        schema: Task = self._fit_result().schema
-        return schema.left_out
-
     def _usable(self, task: Task) -> Task:
         return without_identifiers(task) if self._chooses_preprocessing else task
 
     @property
     def _chooses_preprocessing(self) -> bool:
-        return self.config.preprocess == "auto" and not isinstance(self.config.estimator, Pipeline)
+        in_pipeline, _ = _last_step(self.config.estimator)
+        return self.config.preprocess == "auto" and not in_pipeline
 
-    def _fit(self, task: Task, seed: int) -> _Fitted:
+    def _fit(self, task: Task, seed: int) -> State:
         values = {name.replace(".", "__"): value for name, value in self.param_set.values.items() if name != "seed"}
-        estimator = sklearn.base.clone(_unfitted(self.config.estimator).set_params(**values))
-        self._check_task(task)
+        estimator = _unfitted(_unfitted(self.config.estimator).set_params(**values))
         own_seed = seed_for("network", seed)
         unseeded = [name for name, v in estimator.get_params().items() if name.endswith("random_state") and v is None]
         estimator.set_params(**dict.fromkeys(unseeded, own_seed))
@@ -98,25 +100,17 @@ class SklearnLearner(Wrapper):
         with seeded(own_seed, borrowing=needed_by(estimator, preprocessing, task)):
             [prepared] = preprocessing.train(task)
             estimator.fit(_features(prepared), _target(prepared), **self._weights(estimator, prepared))
-        return _Fitted(estimator, preprocessing, task.schema())
+        return self.State(estimator, preprocessing, task.schema())
 
-    def _predict(self, data: Any) -> Prediction:
-        estimator, preprocessing, schema = self._fit_result()
-        [task] = preprocessing.predict(schema.conform(data))
-        if not task.nrow:
-            raise DataError("The data have no rows to predict.")
+    def _predict(self, task: Task) -> Prediction:
+        estimator, preprocessing, _ = self.state
+        [task] = preprocessing.predict(task)
         features, task = _features(task), task.without_features()
         if isinstance(task, TaskRegr):
             return task.prediction(torch.tensor(estimator.predict(features)).reshape(task.nrow, -1))
         if isinstance(task, TaskClassif):
             return PredictionClassif(task, _class_probabilities(estimator, features, task))
         return PredictionMultilabel(task, _label_probabilities(estimator, features))
-
-    def _check_task(self, task: Task) -> None:
-        estimator = self.config.estimator
-        is_other_kind = sklearn.base.is_classifier if isinstance(task, TaskRegr) else sklearn.base.is_regressor
-        if task.task_type not in ("classif", "multilabel", "regr") or is_other_kind(estimator):
-            raise DataError(f"{self.id} is not for {task.task_type!r} tasks such as {task.id!r}.")
 
     def _preprocessing_for(self, task: Task) -> Graph:
         chosen = self.config.preprocess
@@ -128,6 +122,8 @@ class SklearnLearner(Wrapper):
         return as_graph(chosen or po("nop"))
 
     def _weights(self, estimator: Any, task: Task) -> dict[str, Array]:
+        from sklearn.utils.validation import has_fit_parameter
+
         if task.weights is None:
             return {}
         prefix, last = _last_step(estimator)
@@ -148,6 +144,8 @@ def _robustify(estimator: Any) -> Graph:
 
 def _last_step(estimator: Any) -> tuple[str, Any]:
     """What predicts in the end, and the prefix of its arguments."""
+    from sklearn.pipeline import Pipeline
+
     if isinstance(estimator, Pipeline):
         return f"{estimator.steps[-1][0]}__", estimator.steps[-1][1]
     return "", estimator

@@ -3,36 +3,24 @@
 import pickle
 import time
 import traceback
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from torchpipes.data.inner_splits import in_parts
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.data.task import Task
 from torchpipes.data.unknown_labels import unknown_labels
 from torchpipes.errors import DataError, TrainingError
-from torchpipes.learners.learner import Learner, Trained, model_op
-from torchpipes.learners.wrapper import Wrapper, own_seed
+from torchpipes.learners.learner import Learner, Prepared, train_together
 from torchpipes.params import ParamVals
-from torchpipes.training.job import Job
-from torchpipes.training.loop import Interrupted, run_jobs
+from torchpipes.training.fitted import FittedNetwork
+from torchpipes.training.loop import Interrupted
 from torchpipes.training.stackable import stack_key
 
 NO_PARTNER = "no other fit has the same structure"
-_HELD_OUT_PARTS = 4
-
-
-class Prepared(NamedTuple):
-    """A request's own learner, with all done but the loop."""
-
-    learner: Learner
-    job: Job
-    trained: Trained
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,28 +36,17 @@ class Request:
     seed: int
     is_held_out: bool = False
 
-    def own_learner(self, is_quiet: bool) -> Learner:
-        """An untrained copy of the learner, set up for this split."""
+    def prepare(self, is_quiet: bool) -> Prepared:
+        """The fit of an untrained copy of the learner."""
         learner = self.learner.untrained()
         values = learner.param_set.values
-        if own_seed(learner) is None:
+        if learner.own_seed is None:
             values["seed"] = self.seed
         if is_quiet and "progress" in learner.param_set and "progress" not in values:
             values["progress"] = False
-        if validates_on_test(learner):
-            values["validate"] = self.task.filter(self.split.test)
-        elif isinstance(fixed := values.get("validate"), Task) and fixed.overlaps(self.task.filter(self.split.test)):
+        if isinstance(fixed := values.get("validate"), Task) and fixed.overlaps(self.task.filter(self.split.test)):
             raise DataError("The validation task has test rows of this split. Pass a share, or rows of its own.")
-        return learner
-
-    def prepare(self, is_quiet: bool) -> Prepared:
-        learner, parts = self.own_learner(is_quiet), tuple[int, ...]()
-        if self.is_held_out and validates_on_test(self.learner) and learner.param_set["restore_best_weights"]:
-            learner.validate, parts = in_parts(learner.validate, _HELD_OUT_PARTS)
-        job, trained = learner.prepare(self.task, self.split.train)
-        if validates_on_test(self.learner):  # the job has the rows now, and a model must not keep them
-            learner.validate = model_op(trained.graph).param_set["validate"] = "test"
-        return Prepared(learner, replace(job, valid_parts=parts), trained)
+        return learner.prepare_split(self.task, self.split, self.is_held_out)
 
 
 @dataclass(eq=False)
@@ -101,12 +78,23 @@ class Bundle:
     def run(self, keeps_models: bool, is_quiet: bool) -> dict[int, Fit]:
         """A fit for each request, under the same number."""
         start, fits = time.perf_counter(), {}
-        for number, outcome in self._train(is_quiet):
-            fit = outcome if isinstance(outcome, Fit) else self._tested(outcome, self.requests[number])
-            fit.learner = fit.learner if keeps_models else None
-            fits[number] = fit
+        # The bundle was planned from one fold of each learner; another fold may still differ in its widths.
+        stacks: dict[Hashable, dict[int, Prepared]] = {}
+        for number, request in self.requests.items():
+            try:
+                prepared = self.prepared.pop(number, None) or request.prepare(is_quiet)
+                key = stack_key(prepared.job) if prepared.job and len(self.requests) > 1 else number
+                stacks.setdefault(key, {})[number] = prepared
+            except Exception as error:
+                fits[number] = Fit.failed(error, was_started=False)
+        for stack in stacks.values():
+            if len(stack) == 1 and len(stacks) > 1:
+                self.why_alone = NO_PARTNER
+            for (number, prepared), result in zip(stack.items(), _trained(list(stack.values())), strict=True):
+                fits[number] = self._tested(prepared.learner, result, self.requests[number])
         for fit in fits.values():
             fit.seconds = (time.perf_counter() - start) / len(fits)
+            fit.learner = fit.learner if keeps_models else None
         return fits
 
     def run_in_worker(self, keeps_models: bool) -> dict[int, Fit]:
@@ -119,29 +107,12 @@ class Bundle:
                 fit.error = TrainingError(error_text(fit.error))
         return fits
 
-    def _train(self, is_quiet: bool) -> Iterator[tuple[int, Learner | Fit]]:
-        # The bundle was planned from one fold of each learner; another fold may still differ in its widths.
-        stacks: dict[Hashable, dict[int, Prepared]] = {}
-        for number, request in self.requests.items():
-            is_wrapper = isinstance(request.learner, Wrapper)
-            try:
-                if is_wrapper:
-                    yield number, request.own_learner(is_quiet).train(request.task, request.split.train)
-                    continue
-                prepared = self.prepared.pop(number, None) or request.prepare(is_quiet)
-                key = stack_key(prepared.job) if len(self.requests) > 1 else None
-                stacks.setdefault(key, {})[number] = prepared
-            except Exception as error:
-                yield number, Fit.failed(error, was_started=is_wrapper)
-        for stack in stacks.values():
-            if len(stack) == 1 and len(stacks) > 1:
-                self.why_alone = NO_PARTNER
-            yield from zip(stack, _run_stack(list(stack.values())), strict=True)
-
-    def _tested(self, learner: Learner, request: Request) -> Fit:
+    def _tested(self, learner: Learner, result: FittedNetwork | Exception | None, request: Request) -> Fit:
+        if isinstance(result, Exception):
+            return Fit.failed(result)
         step, prediction = "", None
-        if not isinstance(learner, Wrapper):
-            step, prediction, learner.model.held_out = learner.model.step, learner.model.held_out, None
+        if result is not None:
+            step, prediction, result.held_out = result.step, result.held_out, None
         try:
             with unknown_labels(warn=False):
                 prediction = prediction or learner.predict(request.task, request.split.test)
@@ -152,23 +123,15 @@ class Bundle:
         return Fit(prediction, learner, best_epoch=learner.internal_tuned_values.get("epochs"), step=step)
 
 
-def _run_stack(stack: Sequence[Prepared]) -> Iterable[Learner | Fit]:
-    first, *others = (prepared.job for prepared in stack)
-    # They advance together, so one bar stands for all.
-    others = [replace(job, settings=ParamVals({**job.settings, "progress": False})) for job in others]
+def _trained(stack: list[Prepared]) -> list[FittedNetwork | Exception | None]:
+    for position, one in enumerate(stack):
+        if position and one.job:  # they advance together, so the first one's bar stands for all
+            quiet = ParamVals({**one.job.settings, "progress": False})
+            stack[position] = one._replace(job=replace(one.job, settings=quiet))
     try:
-        results = run_jobs([first, *others])
-    except Interrupted:  # which says that the learner has the model so far
+        return train_together(stack)
+    except Interrupted:  # its message would say that the user's learner has the model so far
         raise KeyboardInterrupt from None
-    except Exception as error:
-        return [Fit.failed(error) for _ in stack]
-    for (learner, _, trained), result in zip(stack, results, strict=True):
-        if not isinstance(result, Exception):
-            learner._adopt(trained, result)
-    return [
-        Fit.failed(result) if isinstance(result, Exception) else prepared.learner
-        for prepared, result in zip(stack, results, strict=True)
-    ]
 
 
 def requests_for(learner: Learner, task: Task, splits: Sequence[Split], seed: int) -> list[Request]:
@@ -179,11 +142,6 @@ def requests_for(learner: Learner, task: Task, splits: Sequence[Split], seed: in
 def derived_seed(*numbers: int) -> int:
     """A seed that is independent of those for other numbers."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-def validates_on_test(learner: Learner) -> bool:
-    """Whether a network asks for the test rows. Inside a wrapper, "test" means the wrapper's own splits."""
-    return not isinstance(learner, Wrapper) and learner.validate == "test"
 
 
 def error_text(error: Exception | None) -> str | None:

@@ -9,17 +9,20 @@ from pydantic import Field
 from torchpipes import params
 from torchpipes.data.identifiers import without_identifiers
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.task import RowIds, Task, require_task
+from torchpipes.data.task import Task
 from torchpipes.errors import in_a_preset
 from torchpipes.graph.graph import Graph, GraphLike, as_graph, chain_graphs
-from torchpipes.learners.learner import Learner, Trained, TrainingConfig, completed, model_op, training_slots
+from torchpipes.learners.learner import Finish
+from torchpipes.learners.network import NetworkLearner, TrainingConfig, completed, model_op, training_slots
 from torchpipes.params.param_set import Slot, restated
 from torchpipes.params.tuning import TuneToken
-from torchpipes.pipeops.model import CallbacksLike, OptimizerLike
+from torchpipes.pipeops.model import CallbacksLike, OptimizerLike, PipeOpTorchModel
 from torchpipes.registry.lookups import po
 from torchpipes.training.callback import TorchCallback, as_torch_callbacks
 from torchpipes.training.callbacks.schedulers import Scheduler
 from torchpipes.training.job import Job
+
+_TRAINING_SETUP = ("default_optimizer", "default_callbacks", "training_defaults", "default_search_space")
 
 
 class PresetConfig(TrainingConfig):
@@ -29,7 +32,7 @@ class PresetConfig(TrainingConfig):
     )
 
 
-class Preset(Learner):
+class Preset(NetworkLearner):
     """A subclass declares `Params` and defines `_network`. Its id starts with `classif.` or `regr.`.
 
     Attributes:
@@ -50,7 +53,7 @@ class Preset(Learner):
         """A new graph for the present parameter values, to print, plot or take apart."""
         twin, given = self.clone(), self.param_set.values
         defaults = {name: value for name, value in self._defaults().items() if name not in given}
-        if self.validate is None and not self.param_set["patience"]:
+        if not self.picks_an_epoch:
             defaults = {name: value for name, value in defaults.items() if name not in ("measures_valid", "calibrate")}
         twin.param_set.set_values(defaults)
         return chain_graphs([self._network(self.param_vals), twin._parts["training"]])
@@ -60,16 +63,26 @@ class Preset(Learner):
         given = self.param_set.values
         return {name: token for name, token in self._in_force(self.default_search_space).items() if name not in given}
 
-    def _prediction_values(self) -> dict[str, Any]:
-        return model_op(self._parts["training"]).prediction_values()
+    @property
+    def _model_op(self) -> PipeOpTorchModel:
+        return model_op(self._parts["training"])  # `graph` cannot be built while a parameter awaits tuning
 
-    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
-        require_task(task)
-        if values := self._defaults_for(task.filter(row_ids)):
-            return self.clone(param_vals=values).prepare(task, row_ids)
+    def _prepare(self, task: Task) -> tuple[Job, Finish]:
+        if values := self._defaults_for(task):
+            return self.clone(param_vals=values)._prepare(task)
         with in_a_preset(self._chooses_preprocessing):
-            job, trained = super().prepare(task, row_ids)
-        return replace(job, is_preset=True), trained
+            job, finish = super()._prepare(task)
+        return replace(job, is_preset=True), finish
+
+    def training_setup(self) -> dict[str, Any]:
+        """The class attributes that say how it trains. A saved file keeps them, since a release may change them."""
+        return {name: getattr(self, name) for name in _TRAINING_SETUP}
+
+    def use_training_setup(self, setup: Mapping[str, Any]) -> None:
+        """Take back what `training_setup` gave. Call it before any value is set."""
+        if setup != self.training_setup():
+            vars(self).update({name: setup[name] for name in _TRAINING_SETUP})
+            self._parts = self._make_parts()
 
     def predict_newdata(self, data: Any) -> Prediction:
         with in_a_preset(self._chooses_preprocessing):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from torchpipes.learners.fits import NO_PARTNER, Bundle, Fit, Prepared, Request
+from torchpipes.learners.fits import NO_PARTNER, Bundle, Fit, Request
+from torchpipes.learners.learner import Prepared
 from torchpipes.learners.workers import on_workers, worker_count
-from torchpipes.learners.wrapper import Wrapper
 from torchpipes.runtime.progress_bar import ProgressBar
 from torchpipes.training.callbacks.reporting import someone_is_watching
 from torchpipes.training.stackable import stack_key, stack_limit
@@ -56,7 +56,7 @@ class Runner:
                     yield from result.items()
                 elif len(own) == 1:
                     yield next(iter(own)), Fit.failed(result)
-                else:  # one member, or their memory together, may be the cause
+                else:  # one fit, or their memory together, may be the cause
                     singles += [Bundle({number: own[number]}, "its stack killed a worker") for number in own]
             bundles = singles
 
@@ -66,7 +66,9 @@ class Runner:
         delay = 0 if self.progress else 2
         return ProgressBar(desc=title, total=total, initial=initial, unit=unit, delay=delay, disable=not is_shown)
 
-    def _plan(self, requests: Sequence[Request], is_quiet: bool, room: int) -> tuple[list[Bundle], dict[int, Fit]]:
+    def _plan(
+        self, requests: Sequence[Request], is_quiet: bool, values_to_keep: int
+    ) -> tuple[list[Bundle], dict[int, Fit]]:
         """The bundles, and the requests that failed on the way.
 
         A job holds its rows as tensors. So one split is prepared for each learner and task, and stands for the others.
@@ -78,27 +80,28 @@ class Runner:
         limits: dict[Hashable, tuple[int, str]] = {}
         alike: dict[Hashable, list[int]] = {}
         for number, request in enumerate(requests):
-            if not self.stack or isinstance(request.learner, Wrapper):
-                bundles.append(Bundle({number: request}, "it is not one network" if self.stack else "stack=False"))
+            if not self.stack:
+                bundles.append(Bundle({number: request}, "stack=False"))
                 continue
             pair = id(request.learner), id(request.task)
             if pair not in keys:
                 try:
                     prepared = request.prepare(is_quiet)
-                    key = stack_key(prepared.job)
-                    limits[key] = limits.get(key) or stack_limit(prepared.job)
+                    key = (job := prepared.job) and stack_key(job)
+                    if key not in limits:
+                        limits[key] = stack_limit(job) if job else (1, "it is not one network")
                 except Exception as error:
                     refused[number] = Fit.failed(error, was_started=False)
                     continue
                 keys[pair] = key
-                room -= sum(tensor.numel() for tensor in prepared.job.train.inputs) + len(prepared.job.train)
-                if room > 0:
+                values_to_keep -= sum(tensor.numel() for tensor in job.train.inputs) + len(job.train) if job else 0
+                if values_to_keep > 0:
                     kept[number] = prepared
             alike.setdefault(keys[pair], []).append(number)
         for key, numbers in alike.items():
             limit, reason = limits[key]
             for part in np.array_split(numbers, math.ceil(len(numbers) / limit)):
-                members = {number: requests[number] for number in part.tolist()}
-                why_alone = "" if len(members) > 1 else reason if limit == 1 else NO_PARTNER
-                bundles.append(Bundle(members, why_alone, {one: kept[one] for one in members if one in kept}))
+                chosen = {number: requests[number] for number in part.tolist()}
+                why_alone = "" if len(chosen) > 1 else reason if limit == 1 else NO_PARTNER
+                bundles.append(Bundle(chosen, why_alone, {one: kept[one] for one in chosen if one in kept}))
         return bundles, refused

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from torchpipes.data.arrays import Array
-from torchpipes.data.prediction import Prediction
+from torchpipes.data.prediction import TINY_BESIDE_ONE, TINY_SHARE, Prediction
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif
 from torchpipes.outputs.losses import CrossEntropy, TorchLoss
 from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params import ParamVals
 
 _MAX_VALUES = 2**19
@@ -38,6 +39,18 @@ class Calibration:
         prediction.values = prediction.logits()
         prediction.values = self(torch.from_numpy(prediction.values)).numpy()
         prediction.values = prediction.with_logits(prediction.values).values
+
+    def to_onnx(self, graph: OnnxGraph, probabilities: str, task: Task) -> str:
+        """`apply` as ONNX nodes."""
+        node, intercepts = graph.node, self.intercepts.double().numpy()
+        if isinstance(task, TaskClassif):
+            intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
+            odds = node("Add", probabilities, TINY_SHARE)
+        else:
+            against = node("Add", node("Sub", 1.0, probabilities), TINY_BESIDE_ONE)
+            odds = node("Div", node("Add", probabilities, TINY_BESIDE_ONE), against)
+        logits = node("Add", node("Mul", node("Log", odds), self.factor), intercepts)
+        return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
 
 
 class Calibrator:

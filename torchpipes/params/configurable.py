@@ -22,6 +22,7 @@ class Configurable:
     default_id: ClassVar[str]
     Params: ClassVar[type[schema.Params]] = schema.Params
     Config: ClassVar[type[schema.Params]] = schema.Params
+    prediction_params: ClassVar[tuple[str, ...]] = ()  # a trained model follows these at once, without training
 
     def __init_subclass__(cls) -> None:
         for declaration in (cls.Params, cls.Config):

@@ -28,8 +28,6 @@ LossLike = Annotated[TorchLoss, pydantic.BeforeValidator(as_torch_loss)]
 OptimizerLike = Annotated[TorchOptimizer, pydantic.BeforeValidator(as_torch_optimizer)]
 CallbacksLike = Annotated[tuple[TorchCallback, ...], pydantic.BeforeValidator(as_torch_callbacks)]
 
-AT_PREDICTION = ("threshold", "batch_size_predict", "num_workers", "prefetch_factor")  # these apply without training
-
 
 class _SetUp(PipeOp):
     input_types = output_types = (ModelDescriptor, Task)
@@ -111,6 +109,7 @@ class PipeOpTorchModel(PipeOp):
     default_loss: ClassVar[str | None] = None
     Params: ClassVar[type[params.Params]] = TrainingParams
 
+    prediction_params = ("threshold", "batch_size_predict", "num_workers", "prefetch_factor")
     input_types = (ModelDescriptor, Task)
     output_types = (Job, Prediction)
 
@@ -121,7 +120,9 @@ class PipeOpTorchModel(PipeOp):
     def prediction_values(self) -> dict[str, Any]:
         """The values that prediction reads, less those that are marked for tuning."""
         fields = self.Params.model_fields
-        values = {name: self._values.get(name, fields[name].default) for name in AT_PREDICTION if name in fields}
+        values = {
+            name: self._values.get(name, fields[name].default) for name in self.prediction_params if name in fields
+        }
         return {name: value for name, value in values.items() if not isinstance(value, TuneToken)}
 
     def set_prediction_values(self, values: Mapping[str, Any]) -> None:

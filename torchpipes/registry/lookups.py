@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
-mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.auto", "Learner")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.catalog", "Learner")
 mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
 mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")

@@ -22,8 +22,7 @@ from torchpipes.training.callbacks.schedulers import WrappedScheduler
 from torchpipes.training.callbacks.unfreeze import WeightRule
 from torchpipes.training.optimizers import TorchOptimizer, WrappedOptimizer
 
-_OF_LEARNERS = ("_trained", "_trained_with", "_fitted")
-_USUAL_ATTRIBUTES = frozenset({*vars(Configurable()), "state", "input", "output", "weight", *_OF_LEARNERS})
+_USUAL_ATTRIBUTES = frozenset({*vars(Configurable()), "state", "input", "output", "weight"})
 
 
 class Family:

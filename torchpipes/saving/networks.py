@@ -17,7 +17,7 @@ from torchpipes.graph.outline import Outline
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.torch_op import PipeOpTorch
-from torchpipes.learners.learner import Trained, model_op
+from torchpipes.learners.network import Trained, model_op
 from torchpipes.outputs.calibration import Calibration
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.randomness import seeded

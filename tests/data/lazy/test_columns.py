@@ -78,7 +78,7 @@ def test_an_array_that_joblib_has_mapped_counts_as_one_in_memory():
     with joblib.Parallel(2, max_nbytes=0) as parallel:
         [(path, offset)] = parallel([joblib.delayed(as_a_worker_maps_it)(values)])
         column = tp.as_lazy_tensor(np.memmap(path, values.dtype, "r", offset, values.shape))
-        prepared, _ = learner_of().prepare(task_of(column))
+        prepared = learner_of().prepare(task_of(column)).job
         assert prepared.train.reader is None
         assert len(pickle.dumps(column)) > values.nbytes
 

@@ -153,7 +153,7 @@ def test_sampling_imputers_draw_in_training_under_the_learners_seed():
 
     def draws(key, seed):
         graph = po(key) >> po("torch_ingress_num") >> nn("head") >> po("torch_model_regr", seed=seed)
-        return tp.as_learner(graph).prepare(task)[0].train.inputs[0][20:, 0].tolist()
+        return tp.as_learner(graph).prepare(task).job.train.inputs[0][20:, 0].tolist()
 
     assert set(draws("imputesample", 1)) == {1, 9}
     assert draws("imputesample", 1) == draws("imputesample", 1) != draws("imputesample", 2)

@@ -33,7 +33,7 @@ def columns(draw):
 
 def as_the_network_gets_it(name, trained, new):
     learner = lrn(f"regr.{name}", validate=tp.as_task_regr({"x": new, "y": new * 0}, "y"))
-    job, _ = learner.prepare(tp.as_task_regr({"x": trained, "y": np.arange(len(trained))}, "y"))
+    job = learner.prepare(tp.as_task_regr({"x": trained, "y": np.arange(len(trained))}, "y")).job
     [numbers] = (one for one in job.valid.inputs if one.is_floating_point() and one.shape[1])
     return numbers[:, 0].numpy()
 

@@ -15,7 +15,7 @@ def job(layers, kind="multiclass", rows=N_ROWS, weights=False, **values):
     model = po("torch_model_regr" if kind == "regr" else "torch_model_classif")
     graph = po("torch_ingress_num") >> layers >> nn("head") >> model
     values = {"epochs": 3, "batch_size": 16, "seed": 1, "device": "cpu", "optimizer": ADAM, **values}
-    return tp.as_learner(graph, **values).prepare(make_task(kind, weights), range(rows))[0]
+    return tp.as_learner(graph, **values).prepare(make_task(kind, weights), range(rows)).job
 
 
 def assert_same(first, second):

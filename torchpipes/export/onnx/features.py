@@ -17,9 +17,10 @@ from torchpipes.data.inputs import Input
 from torchpipes.data.task import Task
 from torchpipes.errors import ExportError, listing
 from torchpipes.export.onnx.expressions import Expression, follow, run
-from torchpipes.export.onnx.writer import Ports, Writer
+from torchpipes.export.onnx.writer import Writer
 from torchpipes.graph.pipeop import PipeOp
-from torchpipes.learners.learner import Learner, model_op
+from torchpipes.learners.network import NetworkLearner, model_op
+from torchpipes.outputs.onnx import Ports
 from torchpipes.pipeops.preprocessing.scaling import standardised
 from torchpipes.pipeops.preprocessing.transformers import Pca
 
@@ -66,8 +67,8 @@ def _other_level(column: Column) -> list[_OtherLevel]:
 class Features:
     """The inputs `numbers` and `codes`, which trained learners of one task share."""
 
-    def __init__(self, learners: Sequence[Learner], writer: Writer) -> None:
-        self.schema = learners[0]._result().schema
+    def __init__(self, learners: Sequence[NetworkLearner], writer: Writer) -> None:
+        self.schema: Task = learners[0].state.schema
         kinds = self.schema.feature_types
         if others := [name for name, kind in kinds.items() if kind not in TABULAR]:
             raise ExportError(
@@ -85,7 +86,7 @@ class Features:
         ports: Ports = {"numbers": (np.float64, [len(self.numbers)]), "codes": (np.int64, [len(self.levels)])}
         return {name: port for name, port in ports.items() if port[1][0]} or {"numbers": ports["numbers"]}
 
-    def prepared(self, learner: Learner) -> Task:
+    def prepared(self, learner: NetworkLearner) -> Task:
         """The task as it reaches a learner's model op."""
         return _flow(learner, self._task, self._writer)
 
@@ -96,7 +97,7 @@ class Features:
             return writer.cast(_side_by_side(taken.columns, writer), dtype)
         return writer.cast(writer.node("Slice", next(iter(self.ports)), [0], [0], [1]), dtype)
 
-    def _find_levels(self, learners: Sequence[Learner]) -> None:
+    def _find_levels(self, learners: Sequence[NetworkLearner]) -> None:
         task = self._stand_in("codes")
         for learner in learners:
             _flow(learner, task, Writer())
@@ -148,7 +149,7 @@ def followed(steps: Sequence[Callable[[Any], Any]], start: Expression, what: str
         ) from error
 
 
-def _flow(learner: Learner, task: Task, writer: Writer) -> Task:
+def _flow(learner: NetworkLearner, task: Task, writer: Writer) -> Task:
     graph = learner.graph_model
     model = model_op(graph)
 

@@ -1,25 +1,23 @@
 """A whole trained learner as one ONNX model: features in, predictions out."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from torchpipes.archive.container import replacing
-from torchpipes.data.prediction import TINY_BESIDE_ONE, TINY_SHARE
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
 from torchpipes.errors import ExportError
 from torchpipes.export.onnx.expressions import Expression
 from torchpipes.export.onnx.features import Features, followed
 from torchpipes.export.onnx.networks import converted
-from torchpipes.export.onnx.writer import Ports, Writer
-from torchpipes.export.program import final_learner
-from torchpipes.learners.bagging import Bagging
+from torchpipes.export.onnx.writer import Writer
+from torchpipes.export.program import networks_of
 from torchpipes.learners.learner import Learner
-from torchpipes.learners.wrapper import Wrapper
-from torchpipes.outputs.calibration import Calibration
+from torchpipes.learners.network import NetworkLearner
+from torchpipes.outputs.onnx import Ports
 
 _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 _NO_CLASS = -1
@@ -27,7 +25,8 @@ _NO_CLASS = -1
 
 def write_onnx(learner: Learner, path: Path) -> None:
     """See `export_onnx`."""
-    networks = _networks(learner)
+    if not (networks := networks_of(learner)):
+        raise ExportError(f"{learner.id} is not made of networks. For scikit-learn's estimators, see skl2onnx.")
     size = sum(tensor.nbytes for one in networks for tensor in one.network.state_dict().values())
     if size > _MAX_BYTES:
         raise ExportError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use export_program.")
@@ -36,45 +35,13 @@ def write_onnx(learner: Learner, path: Path) -> None:
     task = features.schema
     if not isinstance(task, TaskClassif | TaskMultilabel | TaskRegr):
         raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
-    values = dict(zip(networks, _network_values(networks, features, writer), strict=True))
-    outputs = _outputs(_combined(learner, values, task, writer), task, networks[0].model.decoder.threshold, writer)
+    values: dict[Learner, str] = dict(zip(networks, _network_values(networks, features, writer), strict=True))
+    outputs = _outputs(learner.to_onnx(writer, values), task, networks[0].model.decoder.threshold, writer)
     with replacing(path) as file:
         file.write(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
 
 
-def _networks(learner: Learner) -> list[Learner]:
-    learner = final_learner(learner)
-    if isinstance(learner, Bagging):
-        return [network for member in learner.members for network in _networks(member)]
-    if isinstance(learner, Wrapper):
-        raise ExportError(f"{learner.id} is not made of networks. For scikit-learn's estimators, see skl2onnx.")
-    return [learner]
-
-
-def _combined(learner: Learner, values: Mapping[Learner, str], task: Task, writer: Writer) -> str:
-    """A learner's probabilities or values, from those of its networks."""
-    learner = final_learner(learner)
-    if not isinstance(learner, Bagging):
-        return values[learner]
-    members = [_combined(member, values, task, writer) for member in learner.members]
-    mean = writer.node("Div", writer.node("Sum", *members), float(len(members)))
-    calibration = learner._fit_result().calibration
-    return mean if calibration is None else _calibrated(mean, calibration, task, writer)
-
-
-def _calibrated(probabilities: str, calibration: Calibration, task: Task, writer: Writer) -> str:
-    node, intercepts = writer.node, calibration.intercepts.double().numpy()
-    if isinstance(task, TaskClassif):
-        intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
-        odds = node("Add", probabilities, TINY_SHARE)
-    else:
-        against = node("Add", node("Sub", 1.0, probabilities), TINY_BESIDE_ONE)
-        odds = node("Div", node("Add", probabilities, TINY_BESIDE_ONE), against)
-    logits = node("Add", node("Mul", node("Log", odds), calibration.factor), intercepts)
-    return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
-
-
-def _network_values(networks: Sequence[Learner], features: Features, writer: Writer) -> Iterator[str]:
+def _network_values(networks: Sequence[NetworkLearner], features: Features, writer: Writer) -> Iterator[str]:
     """For each, what `Prediction.values` holds: probabilities, or values in the target's units."""
     tasks = [features.prepared(network) for network in networks]
     inputs = [

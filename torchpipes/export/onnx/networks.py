@@ -13,14 +13,14 @@ from torchpipes.data.task import Task
 from torchpipes.errors import ExportError, ignoring_warnings
 from torchpipes.export.onnx.writer import OPSET
 from torchpipes.export.program import example_inputs, first_line, traced
-from torchpipes.learners.learner import Learner
+from torchpipes.learners.network import NetworkLearner
 from torchpipes.runtime.internals import ONNX_REGISTRY_LOGGER
 from torchpipes.training.outputs import main_output
 
 _NOISY_LOGGERS = (ONNX_REGISTRY_LOGGER, "onnxscript.optimizer._constant_folding")
 
 
-def converted(learners: Sequence[Learner], schema: Task) -> Any:
+def converted(learners: Sequence[NetworkLearner], schema: Task) -> Any:
     """One ONNX model with the inputs of all networks, and an output for each. Every conversion has a fixed cost."""
     examples = tuple(example for learner in learners for example in example_inputs(learner))
     program = traced(_Decoded(learners, schema), examples, learners[0].id)
@@ -39,7 +39,7 @@ def converted(learners: Sequence[Learner], schema: Task) -> Any:
 class _Decoded(torch.nn.Module):
     """Networks side by side, each followed by the very code that makes a prediction of its output."""
 
-    def __init__(self, learners: Sequence[Learner], schema: Task) -> None:
+    def __init__(self, learners: Sequence[NetworkLearner], schema: Task) -> None:
         super().__init__()
         self.networks = torch.nn.ModuleList(learner.network for learner in learners)
         self.ends = [(len(learner.model.input_ids), learner.model.decoder) for learner in learners]

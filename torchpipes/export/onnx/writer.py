@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ import numpy as np
 from torchpipes.data.arrays import Array
 from torchpipes.errors import needs_extra
 from torchpipes.export.onnx.expressions import Expression
+from torchpipes.outputs.onnx import Ports
 
 with needs_extra("onnx"):
     import onnx
     import onnxscript  # noqa: F401 (torch's exporter needs it)
 
 OPSET = 20
-Ports = Mapping[str, tuple[Any, Sequence[int]]]  # by name: the dtype, and the sizes after the batch
 
 
 class Writer:

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torchpipes import params
 from torchpipes.data.task import Task
 from torchpipes.graph.graph import GraphLike, chain_graphs
-from torchpipes.learners.learner import model_op
+from torchpipes.learners.network import model_op
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import Activation, activation_op
 from torchpipes.params.tuning import to_tune

@@ -9,14 +9,15 @@ import pydantic
 import torch
 
 from torchpipes import params
-from torchpipes.data.task import RowIds, Task
+from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.layer import Layer
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.verify import checked_call
-from torchpipes.learners.learner import Trained, TrainingConfig, training_slots
+from torchpipes.learners.learner import Finish
+from torchpipes.learners.network import TrainingConfig, training_slots
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.featureless import task_output_shape
 from torchpipes.params.signature import named_arguments
@@ -56,12 +57,12 @@ class _ModuleLearner(Preset):
     class Config(TrainingConfig, _ModuleConfig):  # pydantic puts the last base's fields first
         pass
 
-    def prepare(self, task: Task, row_ids: RowIds | None = None) -> tuple[Job, Trained]:
-        job, trained = super().prepare(task, row_ids)
+    def _prepare(self, task: Task) -> tuple[Job, Finish]:
+        job, finish = super()._prepare(task)
         assert isinstance(job.recipe, Recipe)
         if len(job.recipe.layers) > 1:
             raise ParamError(f"{self.id}: each of ingress_tokens must end in an ingress op.")
-        return replace(job, recipe=_WholeNetwork(job.recipe.layers[0], job.recipe.input_ids)), trained
+        return replace(job, recipe=_WholeNetwork(job.recipe.layers[0], job.recipe.input_ids)), finish
 
     @property
     def _chooses_preprocessing(self) -> bool:

@@ -1,0 +1,35 @@
+"""A learner from whatever stands for one."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from torchpipes.graph.graph import GraphLike
+from torchpipes.learners.estimator import SklearnLearner
+from torchpipes.learners.learner import Learner
+from torchpipes.learners.network import GraphLearner
+from torchpipes.registry.lookups import lrn
+
+
+@runtime_checkable
+class Estimator(Protocol):
+    """What has scikit-learn's interface."""
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any: ...
+    def get_params(self) -> dict[str, Any]: ...
+
+
+def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Learner:
+    """A learner from a copy of a graph that ends in a model op, or of a scikit-learn estimator.
+
+    Arguments are `id`, parameter values, and `loss`, `optimizer` and `callbacks` for a graph without such ops.
+    An estimator takes `preprocess`: a graph, None, or "auto" for `ppl("robustify")` where a table needs it.
+    """
+    if isinstance(graph, Learner):
+        return graph.clone(**arguments)
+    if isinstance(graph, Estimator):
+        return SklearnLearner(graph, **arguments)
+    return GraphLearner(graph=graph, **arguments)
+
+
+def to_learner(given: Any) -> Learner:
+    """An untrained copy of whatever stands for a learner."""
+    return (lrn(given) if isinstance(given, str) else as_learner(given)).untrained()
