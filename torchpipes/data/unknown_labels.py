@@ -1,23 +1,25 @@
 """Warning of a column in new data whose labels are mostly unknown, once for all the models of a learner."""
 
-import sys
+import contextlib
+import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 
 import numpy as np
 
 from torchpipes.data.column import Column
 from torchpipes.errors import listing
 
+_NOT_THE_CALLER = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__.removesuffix(".py"))
 _MIN_ROWS = 10  # fewer may well share a new level by chance
 
 # For each model that has read the data: what it has to say, by column.
 _reports: ContextVar[list[dict[str, str]] | None] = ContextVar("reports", default=None)
 
 
-@contextmanager
+@contextlib.contextmanager
 def unknown_labels(*, warn: bool) -> Iterator[None]:
     """Around predictions: warn of the columns that every model finds mostly unknown. The outermost use decides."""
     if _reports.get() is not None:
@@ -31,7 +33,7 @@ def unknown_labels(*, warn: bool) -> Iterator[None]:
         _reports.reset(token)
     for name, message in reports[0].items() if warn and reports else ():
         if all(name in report for report in reports):
-            warnings.warn(message, stacklevel=_callers_level())
+            warnings.warn(message, stacklevel=2, skip_file_prefixes=_NOT_THE_CALLER)
 
 
 def report_unknown_labels(columns: Mapping[str, Column], trained: Mapping[str, Column]) -> None:
@@ -51,11 +53,3 @@ def report_unknown_labels(columns: Mapping[str, Column], trained: Mapping[str, C
                 f"have, so the model can make no use of it: {listing((column.levels[code] for code in unknown), 3)}. "
                 f"Training had {listing(known.codes, 3)}."
             )
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first caller outside this package."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torchpipes.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -19,6 +19,7 @@ from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
 from torchpipes.errors import listing
 from torchpipes.graph.graph import Graph
+from torchpipes.origins import is_generated, package_of
 from torchpipes.params import Configurable
 from torchpipes.pipeops.preprocessing.spacing import Respace
 from torchpipes.runtime.borrowing import needed_by
@@ -136,8 +137,8 @@ def _parts_in_first_format(value: Any) -> list[Any] | None:
         values = {name: one for name, one in value.param_set.values.items() if not _NOT_IN_FIRST_FORMAT.search(name)}
         return [type(value), value.id, value.config, values]
     if isinstance(value, type):  # the methods count if they are the user's
-        is_library = value.__module__.partition(".")[0] in ("torch", "sklearn")
-        has_own_code = not is_library and (not value.__module__.startswith("torchpipes") or "_token" in vars(value))
+        is_library = package_of(value) in ("torch", "sklearn") or package_of(value).startswith("torchpipes")
+        has_own_code = not is_library or is_generated(value)
         members = [one for one in vars(value).values() if has_own_code and isinstance(one, FunctionType)]
         return [value.__qualname__, members, vars(value).get("module_generator")]
     if isinstance(value, FunctionType):

@@ -16,6 +16,7 @@ from torchpipes.errors import GraphError, ParamError, listing
 from torchpipes.graph.channel import VARARG, channel_names
 from torchpipes.graph.ids import valid_id
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.origins import is_generated
 from torchpipes.params.signature import (
     call_with_declared,
     named_arguments,
@@ -193,7 +194,7 @@ def _remember(made: Any, token: str) -> Any:
 
 
 def _reduce_class(made: Any) -> Any:
-    if "_token" not in vars(made):  # a subclass, written as usual
+    if not is_generated(made):  # a subclass, written as usual
         return made.__qualname__
     options = cloudpickle.dumps(made._options)  # a rule may be a lambda
     return _restore_class, (made._token, made._maker, made._arguments, options)

@@ -3,19 +3,19 @@
 Python and numpy cannot tell one thread's draws from another's, so the code is read before it runs.
 """
 
-import dis
 import gc
 import random
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
+
+from torchpipes.origins import is_generated, package_of
+from torchpipes.runtime.bytecode import closure_of, names_in
 
 Library = Literal["torch", "numpy", "python"]
 LIBRARIES: frozenset[Library] = frozenset(get_args(Library))
@@ -46,11 +46,6 @@ def is_only_thread() -> bool:
     return threading.active_count() == 1
 
 
-def is_users_code(instance: object) -> bool:
-    """Whether an object's class is neither torch's nor ours."""
-    return _package(instance) not in ("torch", "torchpipes")
-
-
 def needed_by(*code: object) -> frozenset[Library]:
     """The global generators to borrow for all that these objects hold. Without other threads, that harms nobody."""
     if is_only_thread():
@@ -61,7 +56,7 @@ def needed_by(*code: object) -> frozenset[Library]:
     while pending:
         if id(one := pending.pop()) not in seen:
             seen[id(one)] = one
-            n_functions += type(one) is FunctionType and _package(one) not in _KNOWN
+            n_functions += type(one) is FunctionType and package_of(one) not in _KNOWN
             if n_functions > _MAX_FUNCTIONS:
                 return LIBRARIES
             found.update(_needs(one))
@@ -69,32 +64,29 @@ def needed_by(*code: object) -> frozenset[Library]:
     return frozenset(found)
 
 
-def _package(one: Any) -> str:
-    if type(one) is FunctionType:  # a decorator takes over `__module__`
-        return str(one.__globals__.get("__name__")).partition(".")[0]
-    return str((one if isinstance(one, type) else type(one)).__module__).partition(".")[0]
-
-
 def _needs(one: Any) -> Iterator[Library]:
     if id(one) in _GLOBALS:
         yield _GLOBALS[id(one)]
-    elif _package(one) == "networkx" and callable(one) and not isinstance(one, type):
+    elif package_of(one) == "networkx" and callable(one) and not isinstance(one, type):
         yield from ("python", "numpy")
     elif type(one) is FunctionType:
-        is_known = _package(one) in _KNOWN
-        names = {one.__name__} if is_known else _names(one.__code__)[0]
-        if names & _NUMPY_METHODS or (_package(one) in _DRAW_FROM_NUMPY and _NUMPY_ARGUMENTS & _arguments(one)):
+        is_known = package_of(one) in _KNOWN
+        names = {one.__name__} if is_known else names_in(one.__code__).all
+        if names & _NUMPY_METHODS or (package_of(one) in _DRAW_FROM_NUMPY and _NUMPY_ARGUMENTS & _arguments(one)):
             yield "numpy"
         if names & (_TORCH_NAMES - {"manual_seed"} if "Generator" in names else _TORCH_NAMES):
             yield "torch"
-        if not is_known and not _names(one.__code__)[2] <= {*sys.modules, *_KNOWN}:  # an import that is yet to come
+        if not is_known and not names_in(one.__code__).imports <= {
+            *sys.modules,
+            *_KNOWN,
+        }:  # it imports more later
             yield from LIBRARIES
     elif isinstance(one, type):
         if issubclass(one, torch.autograd.Function):
             yield "torch"
     elif isinstance(one, _TORCH_TYPES) or (isinstance(one, torch.nn.Module) and "_orig_mod" in one._modules):
         yield "torch"
-    elif _package(one) == "sklearn" and getattr(one, "random_state", 0) is None:
+    elif package_of(one) == "sklearn" and getattr(one, "random_state", 0) is None:
         yield "numpy"
 
 
@@ -112,26 +104,23 @@ def _reached_from(one: Any) -> list[Any]:
         return list(one[:_MAX_ITEMS])
     if isinstance(one, ModuleType | torch.Tensor) or not gc.is_tracked(one):
         return []
-    is_known = _package(one) in _KNOWN
+    is_known = package_of(one) in _KNOWN
     if isinstance(one, type):
-        if is_known and "_token" not in vars(one):  # that marks the classes that `pipeop_torch` and its like make
+        if is_known and not is_generated(one):
             return [vars(one).get("__init__")]
-        return [*vars(one).values(), *(base for base in one.__bases__ if _package(base) not in _DRAW_FROM_NUMPY)]
-    if is_known and _package(one) not in _HOLD_OTHER_CODE and type(one) is not MethodType:
+        return [*vars(one).values(), *(base for base in one.__bases__ if package_of(base) not in _DRAW_FROM_NUMPY)]
+    if is_known and package_of(one) not in _HOLD_OTHER_CODE and type(one) is not MethodType:
         return []
-    return [held for held in gc.get_referents(one) if held is not type(one) or _package(one) != "sklearn"]
+    return [held for held in gc.get_referents(one) if held is not type(one) or package_of(one) != "sklearn"]
 
 
 def _used_in(function: FunctionType) -> Iterator[Any]:
     """What a function refers to. Of a module, that is only what the function names."""
-    values = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is not set yet
-            values.append(cell.cell_contents)
-    if _package(function) in _KNOWN:
+    values = list(closure_of(function).values())
+    if package_of(function) in _KNOWN:
         yield from (value for value in values if not isinstance(value, type))
         return
-    names, variables, imports = _names(function.__code__)
+    names, variables, imports = names_in(function.__code__)
     yield from (function.__defaults__, function.__kwdefaults__)
     values += [*map(function.__globals__.get, variables), *map(sys.modules.get, imports)]
     modules = set()
@@ -141,16 +130,3 @@ def _used_in(function: FunctionType) -> Iterator[Any]:
         elif value not in modules:
             modules.add(value)
             values += map(vars(value).get, names)
-
-
-@lru_cache(maxsize=4 * _MAX_FUNCTIONS)
-def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """All names in the code and its inner functions, the global variables among them, and the imported modules."""
-    steps = list(dis.get_instructions(code))
-    variables = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
-    found = set(code.co_names), variables, imports
-    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
-        for own, more in zip(found, _names(inner), strict=True):
-            own |= more
-    return found

@@ -2,25 +2,35 @@
 
 import dis
 import inspect
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
+from functools import lru_cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torchpipes.origins import is_installed
 
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 
 
-@cache
-def is_installed(module_name: str) -> bool:
-    """Whether a module is Python's, ours or an installed package's, and so not the user's own."""
-    package = module_name.partition(".")[0]
-    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
-    in_packages = package != "__main__" and not {"site-packages", "dist-packages"}.isdisjoint(folders)
-    return in_packages or package in sys.stdlib_module_names or package in ("torch", "torchpipes")
+class Names(NamedTuple):
+    """The names in some code and its inner functions."""
+
+    all: set[str]
+    globals: set[str]
+    imports: set[str]
+
+
+@lru_cache(maxsize=2**13)
+def names_in(code: CodeType) -> Names:
+    codes = list(_with_nested(code))
+    steps = [step for one in codes for step in dis.get_instructions(one)]
+    return Names(
+        {name for one in codes for name in one.co_names},
+        {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")},
+        {step.argval for step in steps if step.opname == "IMPORT_NAME"},
+    )
 
 
 def instructions_of(code: CodeType) -> list[Any]:
@@ -101,6 +111,6 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
 
 def _own_attributes(value: Any) -> Any:
     """Not those of a class, whose methods read others, nor of an installed module, such as `os.environ`."""
-    if isinstance(value, type) or (inspect.ismodule(value) and is_installed(value.__name__)):
+    if isinstance(value, type) or (inspect.ismodule(value) and is_installed(value.__name__.partition(".")[0])):
         return ()
     return getattr(value, "__dict__", ())

@@ -23,11 +23,6 @@ _RECOVERED: dict[type, Callable[[Any], dict[str, Any]]] = {
 }
 
 
-def is_torch_class(kind: type) -> bool:
-    """Whether a class is one of torch's own."""
-    return kind.__module__.startswith("torch.")
-
-
 def constructor_arguments(layer: torch.nn.Module) -> dict[str, Any] | None:
     """The arguments that make an equal layer, less those at their default. None if there are no such."""
     kind = type(layer)

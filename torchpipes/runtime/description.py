@@ -20,8 +20,9 @@ import pandas as pd
 import pydantic
 import torch
 
+from torchpipes.origins import is_installed, package_of
 from torchpipes.params import Configurable, ParamVals
-from torchpipes.runtime.bytecode import closure_of, instructions_of, is_installed, values_read_by
+from torchpipes.runtime.bytecode import closure_of, instructions_of, values_read_by
 
 Description = dict[str, str]  # by path, such as "loss.quantile"
 
@@ -170,7 +171,7 @@ def _container(value: Any) -> Node:
 
 
 def _class(kind: type) -> Node:
-    if is_installed(kind.__module__):  # `pipeop_torch` and its like keep the call that made a class
+    if is_installed(package_of(kind)):  # `pipeop_torch` and its like keep the call that made a class
         return Node(
             _name(kind), _fields({key[1:]: vars(kind)[key] for key in ("_arguments", "_options") if key in vars(kind)})
         )
@@ -179,7 +180,7 @@ def _class(kind: type) -> Node:
 
 
 def _function(function: FunctionType) -> Node:
-    if not is_installed(function.__globals__.get("__name__") or ""):
+    if not is_installed(package_of(function)):
         defaults = {" (defaults)": function.__defaults__, " (keyword defaults)": function.__kwdefaults__}
         code = _digest(instructions_of(function.__code__))
         return Node("a function", {_CODE: code, **defaults, **_fields(values_read_by(function))})
@@ -201,7 +202,7 @@ def _module(module: torch.nn.Module) -> Node:
 
 def _object(value: Any) -> Node:
     has_dict = hasattr(value, "__dict__")
-    if not is_installed(type(value).__module__) or isinstance(value, _RECORDS):
+    if not is_installed(package_of(type(value))) or isinstance(value, _RECORDS):
         return _instance(value, attributes := _attributes(value), listed=attributes)
     if has_dict and "__wrapped__" in vars(value):  # as under `functools.cache`
         return Node(_name(value), {".wrapped": value.__wrapped__})
@@ -216,7 +217,7 @@ def _object(value: Any) -> Node:
 
 def _instance(value: Any, fields: Mapping[str, Any], listed: Collection[str] = ()) -> Node:
     """`listed` are the fields that another instance of the class may lack."""
-    name = _name(value) if is_installed(type(value).__module__) else type(value).__name__
+    name = _name(value) if is_installed(package_of(type(value))) else type(value).__name__
     return Node(name, {**_fields(fields), " (class)": type(value), " (attributes)": list(listed)})
 
 
@@ -226,7 +227,7 @@ def _attributes(value: Any, without: Collection[str] = ()) -> dict[str, Any]:
         name for kind in type(value).__mro__ for name, one in vars(kind).items() if inspect.ismemberdescriptor(one)
     ]
     found = {**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}}
-    hidden = "_" if is_installed(type(value).__module__) else "__"
+    hidden = "_" if is_installed(package_of(type(value))) else "__"
     return {name: one for name, one in found.items() if name not in without and not name.startswith(hidden)}
 
 

@@ -10,6 +10,7 @@ import torch
 from torchpipes.data.measures import Measure, MetricMeasure
 from torchpipes.data.splits import Resampling
 from torchpipes.errors import LoadError, SaveError, listing
+from torchpipes.origins import is_ours
 from torchpipes.outputs.losses import TorchLoss, WrappedLoss
 from torchpipes.params import Configurable
 from torchpipes.params.tuning import TuneToken
@@ -110,11 +111,6 @@ def with_values(one: Any, values: Fields | None, defaults: Fields | None) -> Any
         if changed := {n: v for n, v in defaults.items() if repr(present.get(n, v)) != repr(v)}:
             one.param_set.set_values(changed)
     return one
-
-
-def is_ours(one: Configurable) -> bool:
-    """Whether an object's class comes with this package, and so changes with its releases."""
-    return type(one).__module__.startswith("torchpipes.") and not hasattr(one, "shape_rule")  # not pipeop_torch's
 
 
 def _is_literal(value: Any) -> bool:

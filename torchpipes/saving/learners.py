@@ -10,7 +10,8 @@ from torchpipes.learners.estimator import SklearnLearner
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.network import GraphLearner, Trained
 from torchpipes.learners.preset import Preset
-from torchpipes.saving.configurables import Family, is_ours, with_values
+from torchpipes.origins import is_ours
+from torchpipes.saving.configurables import Family, with_values
 from torchpipes.saving.forms import Fields, Form
 from torchpipes.saving.records import record_fields
 

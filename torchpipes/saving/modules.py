@@ -9,8 +9,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from torchpipes.errors import LoadError, SaveError
 from torchpipes.graph.weightless import rehearsal
+from torchpipes.origins import is_from_torch
 from torchpipes.params.signature import named_arguments
-from torchpipes.runtime.constructors import constructor_arguments, is_torch_class
+from torchpipes.runtime.constructors import constructor_arguments
 from torchpipes.saving.forms import Fields, Form
 from torchpipes.saving.session import building, current
 
@@ -37,7 +38,7 @@ def _describe(module: torch.nn.Module) -> Fields:
     kind = type(module)
     if kind is torch.nn.Sequential:
         return {"kind": kind, "children": dict(module._modules)}
-    arguments = constructor_arguments(module) if is_torch_class(kind) else _own_arguments(module)
+    arguments = constructor_arguments(module) if is_from_torch(kind) else _own_arguments(module)
     n_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
     if arguments is None or n_hooks > isinstance(module, LazyModuleMixin):  # a lazy module has one of its own
         raise SaveError(

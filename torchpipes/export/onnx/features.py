@@ -20,6 +20,7 @@ from torchpipes.export.onnx.expressions import Expression, follow, run
 from torchpipes.export.onnx.writer import Writer
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.learners.network import NetworkLearner, model_op
+from torchpipes.origins import is_ours
 from torchpipes.outputs.onnx import Ports
 from torchpipes.pipeops.preprocessing.scaling import standardised
 from torchpipes.pipeops.preprocessing.transformers import Pca
@@ -161,7 +162,7 @@ def _flow(learner: NetworkLearner, task: Task, writer: Writer) -> Task:
             if isinstance(op, Pca) and isinstance(items[0], Task)
             else op.predict(items)
         )
-        if not type(op).__module__.startswith("torchpipes."):
+        if not is_ours(op):
             _check_own_op(op, items, outputs)
         return outputs
 

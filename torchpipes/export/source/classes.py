@@ -16,7 +16,8 @@ import torch
 from torchpipes.errors import GraphError
 from torchpipes.export.source.recording import Unwritable, is_inlined, is_numbered, record_method, shallow_copy
 from torchpipes.export.source.script import Script
-from torchpipes.runtime.constructors import constructor_arguments, is_torch_class
+from torchpipes.origins import is_from_torch
+from torchpipes.runtime.constructors import constructor_arguments
 from torchpipes.runtime.defaults import torch_defaults
 
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
@@ -75,8 +76,8 @@ class _Writer:
 
     def _copied(self, module: torch.nn.Module) -> _Class:
         """The class with its own methods."""
-        own = [kind for kind in type(module).__mro__ if not is_torch_class(kind) and kind is not object]
-        base = next(kind for kind in type(module).__mro__ if is_torch_class(kind))
+        own = [kind for kind in type(module).__mro__ if not is_from_torch(kind) and kind is not object]
+        base = next(kind for kind in type(module).__mro__ if is_from_torch(kind))
         members = {name: member for kind in reversed(own) for name, member in vars(kind).items()}
         methods, constants = [], {}
         for name, member in members.items():

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from torchpipes.graph.recipe import output_of
+from torchpipes.origins import is_from_torch, is_ours
 from torchpipes.runtime.borrowing import needed_by
-from torchpipes.runtime.constructors import is_torch_class
 from torchpipes.runtime.randomness import generators, seeded
 
 
@@ -57,7 +57,7 @@ def shallow_copy(module: torch.nn.Module) -> torch.nn.Module:
 
 def is_inlined(module: torch.nn.Module) -> bool:
     """Whether a module is one of our weightless helpers, whose operations are written in place of a call."""
-    if not type(module).__module__.startswith("torchpipes.") or module.state_dict() or any(module.children()):
+    if not is_ours(module) or module.state_dict() or any(module.children()):
         return False
     try:  # a user's function inside may branch on its input, or hold a tensor
         return not hasattr(module, "function") or not _reads_tensors(_traced(shallow_copy(module)))
@@ -101,7 +101,7 @@ def _reads_tensors(graph: torch.fx.Graph) -> bool:
 
 
 def _may_be_dict(node: torch.fx.Node, root: torch.nn.Module) -> bool:
-    return node.op == "call_module" and not is_torch_class(type(root.get_submodule(str(node.target))))
+    return node.op == "call_module" and not is_from_torch(type(root.get_submodule(str(node.target))))
 
 
 def _definition(graph: torch.fx.Graph, root: torch.nn.Module | None) -> tuple[ast.FunctionDef, dict[str, Any]]:

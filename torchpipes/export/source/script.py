@@ -4,14 +4,13 @@ import __future__
 
 import builtins
 import copy
-import dis
 import inspect
 import math
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeGuard, cast
 
 import numpy as np
@@ -20,6 +19,7 @@ import torch
 from torchpipes.export.source.recording import Unwritable, record_function
 from torchpipes.graph.ids import Numbering
 from torchpipes.graph.recipe import output_of
+from torchpipes.runtime.bytecode import closure_of, names_in
 from torchpipes.shapes import Dim
 
 _PARTS_OF_TORCH = (torch, torch.nn, torch.nn.functional, torch.special, torch.linalg, torch.fft)
@@ -93,8 +93,7 @@ class Script:
             text = textwrap.dedent(inspect.getsource(function)).rstrip()
         except OSError as error:
             raise Unwritable(f"the source of {function.__name__} is not available") from error
-        cells = (cell.cell_contents for cell in function.__closure__ or ())
-        return self.resolved(text, function.__globals__ | dict(zip(function.__code__.co_freevars, cells, strict=True)))
+        return self.resolved(text, function.__globals__ | closure_of(function))
 
     def resolved(self, text: str, scope: Mapping[str, Any]) -> str:
         """Some code, with its global names standing for what they do in `scope`."""
@@ -102,7 +101,7 @@ class Script:
             code = compile(text, "<source>", "exec", flags=__future__.annotations.compiler_flag)
         except SyntaxError as error:
             raise Unwritable(f"its source cannot stand alone ({error.msg})") from error
-        for name in _global_names(code):
+        for name in sorted(names_in(code).globals):
             if name in scope and name != "__class__":
                 self._bind(name, scope[name])
             elif name not in (*vars(builtins), "__class__"):  # such as a default that was a local variable
@@ -185,10 +184,3 @@ def _is_autograd_function(value: Any) -> TypeGuard[type]:
 
 def _is_standard(module_name: str) -> bool:
     return module_name.partition(".")[0] in {"torch", *sys.stdlib_module_names}
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpipes.errors import GraphError
-from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.origins import is_users_code
 from torchpipes.runtime.randomness import draws_from_generators, seeded
 from torchpipes.training.outputs import evaluating, tensors_in
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from torchpipes.errors import TrainingError
-from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.origins import is_users_code
 from torchpipes.runtime.processes import gathered
 from torchpipes.runtime.randomness import seed_for, seeded
 from torchpipes.training.batches import Update

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from torchpipes.origins import is_users_code
 from torchpipes.params.signature import signature_of
-from torchpipes.runtime.borrowing import is_users_code
 from torchpipes.runtime.internals import is_step_customised, without_function_modes
 from torchpipes.training.batches import Update
 from torchpipes.training.callback import STEP_STAGES

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchpipes.runtime.borrowing import is_users_code
+from torchpipes.origins import is_users_code
 from torchpipes.runtime.hardware import prefers_onednn
 from torchpipes.runtime.internals import is_watched, onednn_linear
 from torchpipes.tape.masks import Masks, can_draw
