@@ -77,7 +77,8 @@ from .graph.torch_op import PipeOpTorch as PipeOpTorch
 from .learners.bagging import bagging as bagging
 from .learners.conversion import as_learner as as_learner
 from .learners.learner import Learner as Learner
-from .outputs.losses import TorchLoss as TorchLoss, as_torch_loss as as_torch_loss
+from .outputs.loss import TorchLoss as TorchLoss
+from .outputs.wrapped import as_torch_loss as as_torch_loss
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
 from .params.tuning import to_tune as to_tune
 from .pipeops.conformance import check_pipeop as check_pipeop

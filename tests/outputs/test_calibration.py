@@ -28,7 +28,7 @@ def predicted(task, logits):
 def test_overconfidence_and_a_shift_are_undone(kind):
     task, logits = TASKS[kind]
     wrong = predicted(task, 3 * logits + np.eye(logits.shape[1])[0])
-    assert_allclose(wrong.with_logits(wrong.logits()).values, wrong.values, atol=1e-6)
+    assert_allclose(predicted(task, task.output.logits_of(wrong)).values, wrong.values, atol=1e-6)
     calibration = calibrator(task).for_network(wrong)
     assert calibration.factor == pytest.approx(1 / 3, rel=0.12)
     calibration.apply(wrong)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 import pandas as pd
-import torch
 
 from torchpipes.data.arrays import Array
 from torchpipes.data.measures import Measure, as_measure, as_measures
@@ -19,9 +18,6 @@ if TYPE_CHECKING:
     from torchpipes.data.task import Task
     from torchpipes.data.task_types import TaskClassif
     from torchpipes.figures import Figure
-
-# The least probabilities whose logarithms are taken. Beside 1, a float has no room for the smaller one.
-TINY_SHARE, TINY_BESIDE_ONE = 1e-37, 1e-15
 
 
 class Prediction:
@@ -87,12 +83,6 @@ class Prediction:
         def with_threshold(self, threshold: float) -> Self:
             """For two classes or several labels: the prediction that is positive from this probability on."""
 
-        def logits(self) -> Array:
-            """For classification: a network's output that gives these probabilities."""
-
-        def with_logits(self, logits: Array) -> Self:
-            """For classification: the prediction for the same rows that a network's output gives."""
-
         def plot(self, *args: Any, **kwargs: Any) -> Figure:
             """For classification, `"confusion"` or `"roc"`. For regression, predicted against true values."""
 
@@ -145,14 +135,6 @@ class ProbabilisticPrediction(Prediction):
         """One column for each label."""
         return pd.DataFrame(self.values, self.task.index, self._labels())
 
-    def logits(self) -> Array:
-        """A new matrix: a network's output that gives these probabilities."""
-        return np.asarray(np.log((self.values + TINY_BESIDE_ONE) / (1 - self.values + TINY_BESIDE_ONE)))
-
-    def with_logits(self, logits: Array) -> Self:
-        """The prediction for the same rows that a network's output gives."""
-        return self.with_values(self.task, self.task.prediction(torch.from_numpy(logits)).values)
-
     def _labels(self) -> list[Any]:
         return self.task.target_names
 
@@ -183,15 +165,6 @@ class PredictionClassif(ProbabilisticPrediction):
         if not self.task.is_binary:
             raise ParamError(f"A threshold needs two classes, but there are {len(self.task.classes)}.")
         return super().with_threshold(threshold)
-
-    def logits(self) -> Array:
-        logarithms: Array = np.empty_like(self.values, np.float32)
-        with np.errstate(divide="ignore"):
-            np.log(self.values, out=logarithms)
-        logarithms.clip(np.log(TINY_SHARE), out=logarithms)
-        if not self.task.is_binary:
-            return logarithms
-        return np.asarray(np.diff(logarithms if self.task.positive_code else logarithms[:, ::-1]))
 
     def one_against_rest(self) -> dict[Any, tuple[Array, Array]]:
         """For the positive class, or for each true one of more: which rows have it, and its probabilities."""

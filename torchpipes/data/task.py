@@ -21,11 +21,13 @@ from torchpipes.data.reading import all_missing, matchable, read_column, read_co
 from torchpipes.data.rows import positions_of
 from torchpipes.data.unknown_labels import report_unknown_labels
 from torchpipes.errors import DataError, listing
+from torchpipes.registry.lookups import output_kinds
 
 if TYPE_CHECKING:
     import torch
 
     from torchpipes.data.prediction import Prediction
+    from torchpipes.outputs.output import Output
 
 RowIds = Sequence[int] | Array | pd.Index  # an Index holds labels
 
@@ -47,6 +49,8 @@ class Task:
     default_loss: ClassVar[Any] = None
     default_measure: ClassVar[Any] = None
 
+    _output_key = "custom"
+    _output: Output | None = None  # where a loss has chosen another
     has_chosen_features = False  # by `features=` or `select`
     left_out: tuple[str, ...] = ()  # the identifiers that a learner did without
 
@@ -87,9 +91,23 @@ class Task:
         self._columns = {name: replace(one, data=_read_only(one.data)) for name, one in columns.items()}
 
     @property
+    def output(self) -> Output:
+        """What a network's output means for this task."""
+        return self._output or output_kinds.get(self._output_key)
+
+    def with_output(self, output: Output | None) -> Self:
+        """The task for a network with another kind of output, or with None for its own."""
+        return self if output == self._output else self._with(_output=output)
+
+    @property
+    def target_inverses(self) -> list[Callable[[Array], Any]]:
+        """The functions that undo the target's transformations, in the order to apply them."""
+        return [inverse for _, inverse in reversed(self._transforms)]
+
+    @property
     def output_dim(self) -> int:
         """The width of the network's output, which `nn("head")` takes."""
-        raise NotImplementedError(f"{type(self).__name__} must define output_dim.")
+        return self.output.width(self)
 
     @property
     def output_shape(self) -> tuple[int | None, ...] | None:
@@ -102,7 +120,7 @@ class Task:
 
     def prediction(self, output: torch.Tensor) -> Prediction:
         """The prediction for this task's rows, from the network's output for them."""
-        raise NotImplementedError(f"{type(self).__name__} must define prediction.")
+        return self.output.prediction(self, output)
 
     def strata(self) -> Array | None:
         """A code for each row, whose shares every split keeps. None for plain random splits."""

@@ -14,7 +14,6 @@ from torchpipes.data.arrays import MISSING, Array
 from torchpipes.data.column import Codebook
 from torchpipes.data.frames import with_declared_levels
 from torchpipes.data.labels import canonical, unified
-from torchpipes.data.prediction import PredictionClassif, PredictionMultilabel, PredictionRegr
 from torchpipes.data.reading import read_numbers
 from torchpipes.data.task import RowIds, Task
 from torchpipes.data.text import refuse_variant_spellings
@@ -32,7 +31,6 @@ class TaskClassif(Task):
     """
 
     task_type = "classif"
-    default_loss = "cross_entropy"
     default_measure = "classif.ce"
 
     def __init__(self, data: Any, target: Any, *, positive: Hashable | None = None, **roles: Any) -> None:
@@ -62,8 +60,8 @@ class TaskClassif(Task):
         return self.class_names[self.positive_code] if self.is_binary else None
 
     @property
-    def output_dim(self) -> int:
-        return 1 if self.is_binary else len(self._classes)
+    def _output_key(self) -> str:  # type: ignore[override]
+        return "binary" if self.is_binary else "multiclass"
 
     def truth(self, rows: RowIds | None = None) -> Any:
         truth = super().truth(rows)
@@ -119,16 +117,6 @@ class TaskClassif(Task):
             return torch.from_numpy(numeric_truth(self.truth())).float()
         return torch.from_numpy(self.known_class_codes())
 
-    def prediction(self, output: torch.Tensor) -> PredictionClassif:
-        if self.is_binary:
-            pair = [torch.zeros_like(output), output]
-            output = torch.cat(pair if self.positive_code else pair[::-1], dim=1)
-        # A softmax in place, since rows times classes can fill the memory. A few classes are faster as long rows.
-        layout = torch.contiguous_format if len(self._classes) < 32 else torch.preserve_format
-        shares = output.T.to(torch.float64, memory_format=layout, copy=True)
-        shares.sub_(shares.amax(0)).exp_()
-        return PredictionClassif(self, shares.div_(shares.sum(0)).T.numpy())
-
     def strata(self) -> Array:
         return self.class_codes()
 
@@ -161,18 +149,11 @@ class TaskMultilabel(Task):
     """A task with one target column for each label, true where the label applies."""
 
     task_type = "multilabel"
-    default_loss = "cross_entropy"
     default_measure = "multilabel.hamming"
-
-    @property
-    def output_dim(self) -> int:
-        return len(self.target_names)
+    _output_key = "multilabel"
 
     def encode_target(self) -> torch.Tensor:
         return torch.from_numpy(numeric_truth(self.truth())).float()
-
-    def prediction(self, output: torch.Tensor) -> PredictionMultilabel:
-        return PredictionMultilabel(self, output.double().sigmoid().numpy())
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
         for name, series in truth.items():
@@ -188,12 +169,8 @@ class TaskRegr(Task):
     """A task with one or several numeric targets."""
 
     task_type = "regr"
-    default_loss = "mse"
     default_measure = "regr.mse"
-
-    @property
-    def output_dim(self) -> int:
-        return len(self.target_names)
+    _output_key = "numbers"
 
     def with_target_transform(self, forward: Callable[[Array], Any], inverse: Callable[[Array], Any]) -> Self:
         """The task on which a network learns `forward(target)`. Predictions go through `inverse`."""
@@ -208,12 +185,6 @@ class TaskRegr(Task):
                 raise DataError(f"The target's transformation is not finite for the value {target[~finite][0]}.")
             target = transformed
         return torch.from_numpy(target)
-
-    def prediction(self, output: torch.Tensor) -> PredictionRegr:
-        values = output.double().numpy()
-        for _, inverse in reversed(self._transforms):
-            values = np.asarray(inverse(values)).reshape(values.shape)
-        return PredictionRegr(self, values)
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
         return _like(truth, numeric_truth(truth))

@@ -19,7 +19,7 @@ from torchpipes.shapes.shape import share_batch
 if TYPE_CHECKING:
     import torch
 
-    from torchpipes.outputs.losses import TorchLoss
+    from torchpipes.outputs.loss import TorchLoss
     from torchpipes.training.callback import TorchCallback
     from torchpipes.training.optimizers import TorchOptimizer
 

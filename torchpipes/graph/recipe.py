@@ -15,6 +15,7 @@ from torchpipes.graph.ids import Numbering, duplicate_id
 from torchpipes.graph.layer import Layer, Source, upstream
 from torchpipes.graph.network import Network
 from torchpipes.graph.verify import checked_forward
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import Configurable
 
 _GLOBALS = ("getattr", "torch")  # that the generated forward uses, so no argument may hide them
@@ -43,6 +44,15 @@ class Recipe:
         """Each layer's op under a line such as "merge_sum(linear, tanh)", and then a line for the outputs."""
         ops = {_as_call(layer.id, layer.sources): layer.op for layer in self.layers}
         return {**ops, _as_call("output", self.outputs.values()): None}
+
+    @property
+    def gives(self) -> Gives | None:
+        """The range of the first output's values, or None if it comes from a user's code."""
+        found: dict[Layer, Gives | None] = dict.fromkeys(self.inputs, "other")
+        for layer in self.layers:
+            assert layer.op is not None
+            found[layer] = layer.op._gives([found[source.layer] for source in layer.sources], layer.param_vals)
+        return found[next(iter(self.outputs.values())).layer]
 
     @collector_paused()
     def build(self) -> torch.fx.GraphModule:

@@ -15,6 +15,8 @@ from torchpipes.graph.layer import Layer, Source, precision_of
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.tracing import trace_shapes
 from torchpipes.graph.weightless import check_inputs
+from torchpipes.origins import is_ours
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.shapes import Shape, ShapeLike, Shapes
 from torchpipes.shapes.shape import is_single_shape, shapes_by_name, with_batch_of
@@ -33,12 +35,14 @@ class PipeOpTorch(PipeOp):
         input_dtypes: For each input in order, the dtypes that it accepts, or None for any.
         only_moves_data: The module computes nothing, so its output's layout can be foreseen.
         needs_layout: The module fails on some memory layouts, so that is checked when shapes are.
+        gives: For a built-in layer, the range of its values, which matters where it ends a network.
     """
 
     module_generator: ClassVar[Callable[..., torch.nn.Module]]
     input_dtypes: ClassVar[Sequence[Collection[torch.dtype] | None]] = ()
     only_moves_data: ClassVar[bool] = False
     needs_layout: ClassVar[bool] = False
+    gives: ClassVar[Gives] = "other"
 
     _several_outputs: ClassVar[str] = "Declare several outputs with out_channels= or outname."
 
@@ -85,6 +89,10 @@ class PipeOpTorch(PipeOp):
         It is recorded once, on placeholders, so it must not branch on the tensors.
         """
         return module(*inputs)
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        """The range of its values, given those of its inputs. None where only a trial pass can tell."""
+        return None if not is_ours(self) else of_inputs[0] if self.only_moves_data else self.gives
 
     def _train(self, inputs: list[ModelDescriptor]) -> list[ModelDescriptor]:
         union = joined(inputs)

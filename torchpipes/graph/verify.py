@@ -12,9 +12,9 @@ from torchpipes.errors import Error, GraphError, TrainingError, advice
 from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.pipeop import name_the_op
 from torchpipes.runtime.internals import base_of, change_count, is_kept_by_its_maker
+from torchpipes.runtime.modules import tensors_in
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.shapes.dim import substitute
-from torchpipes.training.outputs import tensors_in
 
 if TYPE_CHECKING:
     from torchpipes.graph.recipe import Recipe

@@ -198,7 +198,7 @@ def _calibrated(bag: Bag, task: Task, splits: Sequence[Split]) -> Bag:
     """First the members, all alike, on the rows that they left out. Then their mean."""
     members, held_out, graph = bag.members, bag.out_of_fold, bag.members[0].graph_model
     assert held_out is not None
-    [loss] = (op._parts[""] for op in graph.pipeops.values() if isinstance(op, SetLoss))
+    [loss] = (op.part for op in graph.pipeops.values() if isinstance(op, SetLoss))
     calibrator = Calibrator(task, loss, model_op(graph).param_vals)
     # A member's own predictions for those rows are optimistic, as the rows chose its epoch. The out-of-fold ones are
     # pessimistic, as fewer rows chose theirs. So the members' calibration is fitted to both.

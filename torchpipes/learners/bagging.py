@@ -12,7 +12,7 @@ import pydantic
 
 from torchpipes import params
 from torchpipes.data.inner_splits import InnerSplits
-from torchpipes.data.prediction import Prediction, PredictionClassif, thresholded
+from torchpipes.data.prediction import Prediction, thresholded
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError
 from torchpipes.learners.conversion import to_learner
@@ -21,6 +21,7 @@ from torchpipes.learners.learner import Learner
 from torchpipes.learners.network import NetworkLearner
 from torchpipes.learners.runner import Runner
 from torchpipes.outputs.calibration import Calibration
+from torchpipes.outputs.classes import logits_for
 from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import TuneToken
@@ -158,9 +159,9 @@ class Bagging(Learner):
         bag = self.state
         first, *others = bag.members
         prediction = first.predict_newdata(data)
-        # Logits have single precision anyway, and rows times classes can fill the memory.
-        becomes_logits = bag.calibration is not None and isinstance(prediction, PredictionClassif)
-        prediction.values = np.asarray(prediction.values, np.float32 if becomes_logits else float)
+        # Logits may have single precision anyway, and rows times classes can fill the memory.
+        dtype = float if bag.calibration is None else logits_for(prediction.task).logit_dtype
+        prediction.values = np.asarray(prediction.values, dtype)
         for member in others:
             prediction.values += member.predict_newdata(data).values
         prediction.values /= len(bag.members)

@@ -23,11 +23,9 @@ from torchpipes.graph.outline import Outline, outlines_of
 from torchpipes.graph.recipe import Recipe
 from torchpipes.learners.first_release import restore_defaults
 from torchpipes.learners.learner import Finish, Learner, Prepared
-from torchpipes.outputs.members import MemberLoss
 from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params.param_set import Slot
 from torchpipes.pipeops.ingress import IngressLazy, PipeOpTorchIngress
-from torchpipes.pipeops.layers.ensemble import EnsembleHead
 from torchpipes.pipeops.model import (
     CallbacksLike,
     LossLike,
@@ -163,10 +161,11 @@ class NetworkLearner(Learner):
         else:
             task = self._usable(task)
         schema, settings = task.schema(), model.param_vals
+        task = _with_output(task, graph)
         task, held_out = _split(task, settings, seed, joins_copies=not is_of_first_release(checkpoint))
         model.param_set["seed"] = seed
         with seeded(seed_for("preprocessing", seed), borrowing=needed_by(graph, task)):
-            job = _with_member_loss(*graph.train(task))
+            [job] = graph.train(task)
             if held_out is not None:
                 [reached] = graph.flow(held_out, lambda op, items: items if op is model else op.predict(items))
                 job = replace(job, valid=Examples.of(reached, job.recipe.input_ids, settings.tensor_dataset))
@@ -278,11 +277,10 @@ def training_slots(graph: Graph) -> Iterator[tuple[str, Slot]]:
     return ((name, slot) for name, slot in slots if counts[name] == 1)
 
 
-def _with_member_loss(job: Job) -> Job:
-    """The job, with the mean loss of its members if the network ends in an ensemble's head."""
-    assert isinstance(job.recipe, Recipe)
-    [end] = job.recipe.outputs.values()
-    return replace(job, loss=MemberLoss(job.loss, end.shape[1])) if isinstance(end.layer.op, EnsembleHead) else job
+def _with_output(task: Task, graph: Graph) -> Task:
+    """The task with the output that the graph's loss trains: the head needs its width before that op is reached."""
+    chosen = {op.part.output_for(task) for op in graph.pipeops.values() if isinstance(op, SetLoss)}
+    return task.with_output(chosen.pop()) if len(chosen) == 1 else task
 
 
 def _split(task: Task, settings: params.ParamVals, seed: int, joins_copies: bool) -> tuple[Task, Task | None]:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchpipes.data.arrays import Array
-from torchpipes.data.prediction import TINY_BESIDE_ONE, TINY_SHARE, Prediction
+from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import at_most
 from torchpipes.data.task import Task
-from torchpipes.data.task_types import TaskClassif
-from torchpipes.outputs.losses import CrossEntropy, TorchLoss
-from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.classes import logits_for
+from torchpipes.outputs.cross_entropy import CrossEntropy
+from torchpipes.outputs.loss import TorchLoss
+from torchpipes.outputs.members import of_one_member
 from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params import ParamVals
 
@@ -36,29 +38,26 @@ class Calibration:
 
     def apply(self, prediction: Prediction) -> None:
         """Calibrate a prediction in place. Each step frees the last one's matrix, which may be large."""
-        prediction.values = prediction.logits()
+        prediction.values = logits_for(prediction.task).logits_of(prediction)
         prediction.values = self(torch.from_numpy(prediction.values)).numpy()
-        prediction.values = prediction.with_logits(prediction.values).values
+        prediction.values = prediction.task.prediction(torch.from_numpy(prediction.values)).values
 
-    def to_onnx(self, graph: OnnxGraph, probabilities: str, task: Task) -> str:
+    def to_onnx(self, graph: OnnxGraph, values: str, task: Task) -> str:
         """`apply` as ONNX nodes."""
-        node, intercepts = graph.node, self.intercepts.double().numpy()
-        if isinstance(task, TaskClassif):
-            intercepts = np.eye(2)[task.positive_code] * intercepts if task.is_binary else intercepts
-            odds = node("Add", probabilities, TINY_SHARE)
-        else:
-            against = node("Add", node("Sub", 1.0, probabilities), TINY_BESIDE_ONE)
-            odds = node("Div", node("Add", probabilities, TINY_BESIDE_ONE), against)
-        logits = node("Add", node("Mul", node("Log", odds), self.factor), intercepts)
-        return node("Softmax" if isinstance(task, TaskClassif) else "Sigmoid", logits)
+
+        def calibrate(logits: str, takes_intercept: Any = 1) -> str:
+            intercepts = takes_intercept * self.intercepts.double().numpy()
+            return graph.node("Add", graph.node("Mul", logits, self.factor), intercepts)
+
+        return logits_for(task).calibrated_onnx(graph, task, values, calibrate)
 
 
 class Calibrator:
     """Finds calibrations for fits on `task`. They keep any tilt that the user's loss or sampler gave to the classes."""
 
     def __init__(self, task: Task, loss: TorchLoss, settings: ParamVals) -> None:
-        self._task, self._loss = task, loss.inner if isinstance(loss, MemberLoss) else loss
-        self._has_softmax = isinstance(task, TaskClassif) and not task.is_binary
+        self._task, self._loss = task, of_one_member(loss)
+        self._output = logits_for(task)
         self._may_shift = isinstance(self._loss, CrossEntropy) and not (settings.sampler or settings.batch_sampler)
         self._base_rates = self._shares(task)
 
@@ -80,22 +79,22 @@ class Calibrator:
         """
         n_rows = min(_MAX_VALUES // self._task.output_dim, _MAX_ROWS_TO_PREDICT)
         sample = self._task.take(at_most(n_rows, self._task.nrow))
-        sizes = self._base_rates if self._has_softmax else None
         mean, mean_square = np.zeros((2, sample.nrow, sample.output_dim))
         total_probabilities = 0
         for predict in members:
             prediction = predict(sample)
-            logits = np.nan_to_num(prediction.logits().astype(float))
-            if self._has_softmax:
-                logits -= np.average(logits, 1, sizes)[:, None]
+            logits = np.nan_to_num(self._output.logits_of(prediction).astype(float))
+            logits, sizes = self._output.centered(logits, self._base_rates)
             mean += logits / len(members)
             mean_square += logits**2 / len(members)
             total_probabilities += prediction.values
         signal = np.average(mean.var(0), weights=sizes)  # the variance between rows
         noise = np.average((mean_square - mean**2).mean(0), weights=sizes)  # and between members
         factor = float(np.clip(1 + noise / signal, 1, _MAX_SHARPENING)) if signal else 1.0
-        logits = prediction.with_values(sample, total_probabilities / len(members)).logits().astype(float)
-        return self._least_log_loss(logits, self._probabilities(logits), self._weights(sample), factor)
+        of_mean = prediction.with_values(sample, total_probabilities / len(members))
+        logits = self._output.logits_of(of_mean).astype(float)
+        target = self._output.probabilities(torch.from_numpy(logits)).numpy()
+        return self._least_log_loss(logits, target, self._weights(sample), factor)
 
     def _examples(self, held_out: Prediction) -> tuple[Array, Array, Array]:
         """The logits, targets and weights of a sample."""
@@ -104,7 +103,7 @@ class Calibrator:
         if target.ndim == 1:  # weighted to the true classes' shares, or intercepts would learn the sample's
             weights *= (self._base_rates / self._shares(sample.task))[target]
             target = target[:, None] == np.arange(self._task.output_dim)
-        return sample.logits(), target.astype(float), weights
+        return self._output.logits_of(sample), target.astype(float), weights
 
     def _weights(self, rows: Task) -> Array:
         weights = self._loss.row_weights(rows, self._task)
@@ -116,17 +115,11 @@ class Calibrator:
         totals = np.bincount(target, weights, rows.output_dim) if target.ndim == 1 else weights @ target
         return np.asarray((totals + 0.1) / (rows.nrow + 0.2))
 
-    def _probabilities(self, logits: Array) -> Array:
-        output = torch.from_numpy(logits)
-        return (output.softmax(1) if self._has_softmax else output.sigmoid()).numpy()
-
     def _least_log_loss(self, logits: Array, target: Array, weights: Array, factor: float | None = None) -> Calibration:
         """The factor works on the distance from the classes' base rates, and a second one on the base rates."""
         from scipy.optimize import minimize
-        from scipy.special import log_expit, log_softmax
 
-        shares = self._base_rates
-        base = np.log(shares / (shares.mean() if self._has_softmax else 1 - shares)) * self._may_shift
+        base = self._output.base_logits(self._base_rates) * self._may_shift
         distances = (factor or 1) * (np.nan_to_num(logits) - base)
         # Normal priors around no change, since a few rows that are all right would ask for certainty.
         spreads = np.array([factor is None, 1, *[_SPREAD_OF_A_CLASS * self._may_shift] * len(base)])
@@ -134,10 +127,8 @@ class Calibrator:
         def loss_and_gradient(standardised: Array) -> tuple[float, Array]:
             log_factor, more_base, own = np.split(standardised * spreads, [1, 2])
             scaled = np.exp(log_factor) * distances
-            output = scaled + (1 + more_base) * base + own
-            logarithms = log_softmax(output, axis=1) if self._has_softmax else log_expit(output)
-            losses = -target * logarithms if self._has_softmax else (1 - target) * output - logarithms
-            errors = np.exp(logarithms) - target
+            losses, probabilities = self._output.log_loss(scaled + (1 + more_base) * base + own, target)
+            errors = probabilities - target
             by_class = weights @ errors
             gradient = np.array([(weights @ (errors * scaled)).sum(), by_class @ base, *by_class])
             return (weights @ losses).sum() + standardised @ standardised / 2, gradient * spreads + standardised

@@ -1,29 +1,18 @@
 """Networks whose output is `(batch, k, outputs)`: one for each member of an ensemble."""
 
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from torchpipes import params
 from torchpipes.data.arrays import Array
 from torchpipes.data.task import Task
-from torchpipes.data.task_types import TaskClassif, TaskMultilabel
-from torchpipes.outputs.losses import LossFunction, Takes, TorchLoss
-
-
-def pooled(output: torch.Tensor, task: Task, takes: str | None) -> torch.Tensor:
-    """The one output that stands for the mean of the members' probabilities, rates or values."""
-    if isinstance(task, TaskClassif) and not task.is_binary:
-        return output.log_softmax(2).logsumexp(1) - math.log(output.shape[1])
-    if isinstance(task, TaskClassif | TaskMultilabel):
-        return F.logsigmoid(output).logsumexp(1) - F.logsigmoid(-output).logsumexp(1)
-    return output.logsumexp(1) - math.log(output.shape[1]) if takes == "log_rates" else output.mean(1)
+from torchpipes.outputs.loss import Gradient, LossFunction, Takes, TorchLoss
+from torchpipes.outputs.output import Output
 
 
 class MemberLoss(TorchLoss):
-    """A loss as the mean over `k` members. A learner puts it around the loss of such a network."""
+    """A loss as the mean over `k` members. The model op puts it around the loss of such a network."""
 
     class Config(params.Params):
         loss: TorchLoss
@@ -50,7 +39,15 @@ class MemberLoss(TorchLoss):
         return self.inner.row_weights(task, training_task)
 
     def generate(self, task: Task, per_row: bool = False) -> LossFunction:
-        return _OverMembers(self.inner.generate(task, per_row), task.schema(), self.takes, self.sums_rows)
+        return _OverMembers(self.inner.generate(task, per_row), task.output, self.sums_rows)
+
+    def gradient(self, task: Task) -> Gradient | None:
+        if (one := self.inner.gradient(task)) is None:
+            return None
+        return one._replace(of=lambda output, target: one.of(output, target.unsqueeze(1)), n_members=self.config.k)
+
+    def output_for(self, task: Task) -> Output | None:
+        return self.inner.output_for(task)
 
     def _default_id(self) -> str:
         return self.inner.id
@@ -59,13 +56,13 @@ class MemberLoss(TorchLoss):
 class _OverMembers(torch.nn.Module):
     """Without gradients, as in validation, it is the loss of the joint prediction: members overfit long before that."""
 
-    def __init__(self, function: LossFunction, task: Task, takes: Takes | None, sums_rows: bool) -> None:
+    def __init__(self, function: LossFunction, output: Output, sums_rows: bool) -> None:
         super().__init__()
-        self.function, self._task, self._takes, self._sums_rows = function, task, takes, sums_rows
+        self.function, self._output, self._sums_rows = function, output, sums_rows
 
     def forward(self, output: torch.Tensor, target: torch.Tensor) -> Any:
         if not torch.is_grad_enabled():
-            return self.function(pooled(output, self._task, self._takes), target)
+            return self.function(self._output.pooled(output), target)
         k = output.shape[1]
         loss = self.function(output.flatten(0, 1), target.repeat_interleave(k, dim=0))
         if not isinstance(loss, torch.Tensor):  # the trial pass reports it
@@ -73,3 +70,8 @@ class _OverMembers(torch.nn.Module):
         if loss.ndim:
             return loss.unflatten(0, (len(output), k)).mean(1)
         return loss / k if self._sums_rows else loss
+
+
+def of_one_member(loss: TorchLoss) -> TorchLoss:
+    """The loss without any `MemberLoss` around it."""
+    return loss.inner if isinstance(loss, MemberLoss) else loss

@@ -13,7 +13,11 @@ from torchpipes.errors import DataError, GraphError, ParamError, listing
 from torchpipes.graph.descriptor import ModelDescriptor, require_features_taken
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
-from torchpipes.outputs.losses import TorchLoss, as_torch_loss
+from torchpipes.outputs.classes import Multiclass
+from torchpipes.outputs.loss import TorchLoss
+from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.shape import check_output_shape
+from torchpipes.outputs.wrapped import as_torch_loss
 from torchpipes.params.tuning import TuneToken
 from torchpipes.registry.lookups import mlr_pipeops
 from torchpipes.runtime.randomness import settle_seed
@@ -21,7 +25,6 @@ from torchpipes.training.callback import TorchCallback, as_torch_callbacks
 from torchpipes.training.fitted import FittedNetwork
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.optimizers import TorchOptimizer, as_torch_optimizer
-from torchpipes.training.outputs import check_output_shape
 from torchpipes.training.settings import TrainingParams
 
 LossLike = Annotated[TorchLoss, pydantic.BeforeValidator(as_torch_loss)]
@@ -39,8 +42,13 @@ class _SetUp(PipeOp):
 class _SetOnce(_SetUp):
     """Sets the descriptor's field that has the name of the op's one constructor argument."""
 
+    @property
+    def part(self) -> Any:
+        """The loss or the optimizer, with its present values."""
+        return self._parts[""]
+
     def part_names(self) -> list[str]:
-        return [self._parts[""].id]
+        return [self.part.id]
 
     def _make_parts(self) -> dict[str, Any]:
         [field] = self.config
@@ -50,7 +58,7 @@ class _SetOnce(_SetUp):
         [field] = self.config
         if (earlier := getattr(inputs[0], field)) is not None:
             raise GraphError(f"The {field} is set already, to {earlier.id}. A network has one.")
-        return [replace(inputs[0], **{field: self._parts[""].clone()})]
+        return [replace(inputs[0], **{field: self.part.clone()})]
 
 
 @mlr_pipeops.builtin
@@ -141,15 +149,19 @@ class PipeOpTorchModel(PipeOp):
             raise DataError(
                 f"This is for {listing(self.task_types)} tasks, but {task.id!r} is a {task.task_type!r} task."
             )
-        if descriptor.loss is None and task.default_loss is None:
+        if (given := descriptor.loss or type(task).default_loss or task.output.default_loss) is None:
             raise GraphError(f'A {task.task_type!r} task has no default loss. Add po("torch_loss", ...).')
-        loss = descriptor.loss or as_torch_loss(type(task).default_loss)
+        loss = as_torch_loss(given)
         for part in (loss, *settings.measures_train, *settings.measures_valid):
             part.check_task(task)
         self._check_task(task)
         task.check_trainable()
         require_features_taken(inputs)
-        check_output_shape(descriptor.source.shape, task)
+        task = task.with_output(loss.output_for(task))
+        last, shape = descriptor.source.layer.op, descriptor.source.shape
+        has_members = last is not None and last.gives == "members"
+        check_output_shape(shape, task, has_members)
+        loss = MemberLoss(loss, shape[1]) if has_members else loss
         recipe = Recipe({descriptor.source.name: descriptor.source})
         optimizer = descriptor.optimizer or as_torch_optimizer("adam")
         examples = Examples.of(task, recipe.input_ids, settings.tensor_dataset)
@@ -188,7 +200,7 @@ class ModelClassif(PipeOpTorchModel):
             return self
 
     def _check_task(self, task: Task) -> None:
-        if self.param_vals.threshold is not None and task.task_type == "classif" and task.output_dim > 1:
+        if self.param_vals.threshold is not None and isinstance(task.output, Multiclass):
             raise ParamError(f"threshold needs two classes, but the task has {task.output_dim}.")
 
 

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from torchpipes.graph.graph import Graph
     from torchpipes.graph.pipeop import PipeOp
     from torchpipes.learners.learner import Learner
-    from torchpipes.outputs.losses import TorchLoss
+    from torchpipes.outputs.loss import TorchLoss
+    from torchpipes.outputs.output import Output
     from torchpipes.params import Configurable
     from torchpipes.registry.keys import LayerKey, LearnerKey, MeasureKey, OpKey
     from torchpipes.training.callback import TorchCallback
@@ -29,11 +30,12 @@ mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.cata
 mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
 mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
-mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.outputs.losses", "TorchLoss")
+mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.outputs.catalog", "TorchLoss")
 mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
     "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
+output_kinds: Registry[Output] = Registry("outputs", "torchpipes.outputs.catalog", "Output")
 # Functions and classes, which a saved file names by their keys.
 mlr_functions: Registry[Any] = Registry("functions", "torchpipes.saving.functions")
 

@@ -11,7 +11,8 @@ from torchpipes.data.measures import Measure, MetricMeasure
 from torchpipes.data.splits import Resampling
 from torchpipes.errors import LoadError, SaveError, listing
 from torchpipes.origins import is_ours
-from torchpipes.outputs.losses import TorchLoss, WrappedLoss
+from torchpipes.outputs.loss import TorchLoss
+from torchpipes.outputs.wrapped import WrappedLoss
 from torchpipes.params import Configurable
 from torchpipes.params.tuning import TuneToken
 from torchpipes.registry import lookups

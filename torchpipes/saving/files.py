@@ -17,7 +17,7 @@ from torchpipes.graph.graph import Graph
 from torchpipes.graph.pipeop import PipeOp
 from torchpipes.learners.learner import Learner
 from torchpipes.runtime.defaults import torch_defaults
-from torchpipes.saving import configurables, graphs, learners, modules, networks, tasks, values
+from torchpipes.saving import configurables, decoders, graphs, learners, modules, networks, tasks, values
 from torchpipes.saving.estimators import ESTIMATOR, is_estimator
 from torchpipes.saving.forms import Fields, Form
 from torchpipes.saving.functions import FUNCTION, PARTIAL, is_registered
@@ -27,10 +27,8 @@ from torchpipes.training.fitted import FittedNetwork
 
 KIND, VERSION = "model", 1
 
-_BY_TYPE = [
-    *(form for part in (values, tasks, configurables, graphs, networks, learners, modules) for form in part.FORMS),
-    PARTIAL,
-]
+_FAMILIES = (values, tasks, configurables, graphs, networks, decoders, learners, modules)
+_BY_TYPE = [*(form for family in _FAMILIES for form in family.FORMS), PARTIAL]
 FORMS = [*_BY_TYPE, ESTIMATOR, RECORD, FUNCTION]
 _LEFT_TO_THE_ARCHIVE = (OrderedDict, Counter, torch.nn.Parameter, torch.Size, np.bool_, np.str_)
 

@@ -18,8 +18,8 @@ from torchpipes.graph.pipeop import PipeOp
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.torch_op import PipeOpTorch
 from torchpipes.learners.network import Trained, model_op
-from torchpipes.outputs.calibration import Calibration
 from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.modules import evaluating, main_output
 from torchpipes.runtime.randomness import seeded
 from torchpipes.saving.forms import Fields, Form
 from torchpipes.saving.graphs import spend_on_copies
@@ -29,7 +29,6 @@ from torchpipes.saving.session import building, current
 from torchpipes.saving.tasks import stand_in
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.training.fitted import FittedNetwork
-from torchpipes.training.outputs import Decoder, evaluating, main_output
 
 _MAX_SIZE = 2**24
 _PROBE_ROWS, _PROBE_SIZE = 8, 48
@@ -66,7 +65,7 @@ def _restore_weights(tensors: dict[str, Any]) -> _Weights:
 def _restore_trained(model: dict[str, Any], one_module: bool, weights: _Weights, **parts: Any) -> Trained:
     trained = weights.trained = Trained(**parts)
     with building(trained.graph):
-        recipe = _recipe(trained)
+        recipe = _recipe(trained, trained.schema.with_output(model["decoder"].output))
         network = recipe.layers[0].build() if one_module else recipe.build()
     put_weights(network, weights.tensors)
     weights.tensors = None
@@ -76,13 +75,13 @@ def _restore_trained(model: dict[str, Any], one_module: bool, weights: _Weights,
     return trained
 
 
-def _recipe(trained: Trained) -> Recipe:
+def _recipe(trained: Trained, schema: Task) -> Recipe:
     """Walk the graph from its ingress ops on. The ops before them keep their states, and see no data."""
     last = model_op(trained.graph)
 
     def visit(op: PipeOp, items: list[Any]) -> list[Any]:
         if outline := trained.inputs.get(op.id):
-            return [_start(op.id, outline.shape, stand_in(trained.schema, op.id, outline))]
+            return [_start(op.id, outline.shape, stand_in(schema, op.id, outline))]
         if op is last or all(item is NO_OP for item in items):
             return items[:1] * len(op.output)
         spend_on_copies(op)
@@ -160,6 +159,4 @@ def _is_close(found: torch.Tensor | None, expected: torch.Tensor) -> bool:
 FORMS = [
     Form("trained", Trained, _describe_trained, _restore_trained),
     Form("weights", _Weights, _describe_weights, _restore_weights),
-    Form("decoder", Decoder, record_fields, Decoder),
-    Form("calibration", Calibration, record_fields, Calibration),
 ]

@@ -11,8 +11,14 @@ import torch
 
 from torchpipes.data.arrays import Array
 from torchpipes.errors import DataError, TrainingError, advice
-from torchpipes.outputs.losses import LossFunction
+from torchpipes.outputs.classes import Logits
+from torchpipes.outputs.decoder import Decoder
+from torchpipes.outputs.last_layer import Gives
+from torchpipes.outputs.loss import LossFunction
+from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.target_scaling import LossAdapter, Regression, with_target_scaling
 from torchpipes.runtime.hardware import WorkMeter, predict_batch_size, threads_for
+from torchpipes.runtime.modules import main_output
 from torchpipes.runtime.processes import share_a_fit
 from torchpipes.runtime.randomness import seed_for
 from torchpipes.training.batches import BatchPlan
@@ -22,10 +28,8 @@ from torchpipes.training.checks.preflight import check_loss, trial_output
 from torchpipes.training.checks.repeatability import check_repeatable
 from torchpipes.training.held_out import HeldOutPrediction
 from torchpipes.training.job import Batch, Examples, Job
-from torchpipes.training.outputs import Decoder, main_output
 from torchpipes.training.stopping import BestEpoch
 from torchpipes.training.streams import Stream
-from torchpipes.training.target_scaling import with_target_scaling
 
 _TRIAL_ROWS = 5
 
@@ -49,10 +53,10 @@ class Context:
         self.network = job.recipe.build().to(device, torch.float32)
         n_trial_rows = min(_TRIAL_ROWS, len(job.train))
         with WorkMeter(self.network) as meter:
-            output = trial_output(job, self.network, n_trial_rows, device)
+            output, gives = trial_output(job, self.network, n_trial_rows, device)
         check_repeatable(self.network, [one.to(device) for one in job.train.first_inputs(n_trial_rows)])
 
-        self.decoder, adapt_loss = with_target_scaling(job, Decoder.for_job(job, main_output(output)), output)
+        self.decoder, adapt_loss = _decoder(job, output, gives)
         weights = [job.loss.row_weights(one.task, self.task_train) if one else None for one in (job.train, job.valid)]
         self._per_row = any(one is not None for one in weights)
         self._sums_rows = job.loss.sums_rows
@@ -214,3 +218,17 @@ class Context:
             target=self.decoder.encode(examples.target).to(self.device),
             weights=None if relative is None else torch.from_numpy(relative).to(self.device),
         )
+
+
+def _decoder(job: Job, output: Any, gives: Gives) -> tuple[Decoder, LossAdapter | None]:
+    """How the network's output is read, and what goes around the loss if the target is scaled."""
+    task, loss, settings = job.train.task, job.loss, job.settings
+    decoder = Decoder(
+        threshold=settings.get("threshold"),
+        output=loss.output_for(task),
+        reads_probabilities=isinstance(task.output, Logits) and "probabilities" in (loss.takes, gives),
+        has_members=isinstance(loss, MemberLoss),
+    )
+    began_unscaled = job.checkpoint is not None and job.checkpoint["identity"].get("scale_target") == "False"
+    regression = Regression(task, job.train.target, loss, gives, isinstance(output, torch.Tensor))
+    return with_target_scaling(decoder, regression, settings.get("scale_target", False), began_unscaled)

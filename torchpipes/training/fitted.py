@@ -15,9 +15,10 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import DataError
 from torchpipes.outputs.calibration import Calibration, Calibrator
+from torchpipes.outputs.decoder import Decoder
+from torchpipes.runtime.modules import evaluating, main_output
 from torchpipes.tape.inference import replayed
 from torchpipes.training.context import Context
-from torchpipes.training.outputs import Decoder, evaluating, main_output
 from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
 _BATCHES_WORTH_A_PLAN = 8

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from torchpipes.data.task import Task
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import Configurable, ParamVals
 from torchpipes.training.streams import MAX_KEPT_BYTES, Reader, Stream, has_lazy_input
 
 if TYPE_CHECKING:
-    from torchpipes.outputs.losses import TorchLoss
+    from torchpipes.outputs.loss import TorchLoss
     from torchpipes.training.callback import TorchCallback
     from torchpipes.training.optimizers import TorchOptimizer
 
@@ -26,6 +27,10 @@ class NetworkRecipe(Protocol):
     @property
     def input_ids(self) -> Sequence[str]:
         """Which of a task's inputs the network takes, in order."""
+
+    @property
+    def gives(self) -> Gives | None:
+        """The range of the output's values, if the layers declare it."""
 
     def build(self) -> torch.nn.Module:
         """A network with fresh weights."""

@@ -11,10 +11,12 @@ from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
 from torchpipes.data.task import Task
 from torchpipes.errors import TrainingError, advice, in_a_preset
+from torchpipes.outputs.shape import aligned
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.devices import auto_device
 from torchpipes.runtime.hardware import flushing_denormals, using_threads
+from torchpipes.runtime.modules import evaluating
 from torchpipes.runtime.processes import gathered
 from torchpipes.runtime.randomness import OwnDraws, seed_for, seeded
 from torchpipes.training.batches import Update
@@ -22,7 +24,6 @@ from torchpipes.training.checkpoints import restore_progress, restore_state
 from torchpipes.training.context import Context
 from torchpipes.training.fitted import FittedNetwork, joined_outputs
 from torchpipes.training.job import Examples, Job
-from torchpipes.training.outputs import aligned, evaluating
 from torchpipes.training.steps.choice import against_stacking, choose_step
 from torchpipes.training.steps.plain import PlainStep
 from torchpipes.training.steps.stack import Stack, shared_steps

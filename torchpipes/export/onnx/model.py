@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from torchpipes.archive.container import replacing
-from torchpipes.data.task import Task
-from torchpipes.data.task_types import TaskClassif, TaskMultilabel, TaskRegr
+from torchpipes.data.task_types import TaskClassif
 from torchpipes.errors import ExportError
 from torchpipes.export.onnx.expressions import Expression
 from torchpipes.export.onnx.features import Features, followed
@@ -17,10 +16,8 @@ from torchpipes.export.onnx.writer import Writer
 from torchpipes.export.program import networks_of
 from torchpipes.learners.learner import Learner
 from torchpipes.learners.network import NetworkLearner
-from torchpipes.outputs.onnx import Ports
 
 _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
-_NO_CLASS = -1
 
 
 def write_onnx(learner: Learner, path: Path) -> None:
@@ -32,11 +29,11 @@ def write_onnx(learner: Learner, path: Path) -> None:
         raise ExportError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use export_program.")
     writer = Writer()
     features = Features(networks, writer)
-    task = features.schema
-    if not isinstance(task, TaskClassif | TaskMultilabel | TaskRegr):
-        raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
+    decoder = networks[0].model.decoder
+    task = features.schema.with_output(decoder.output)
+    task.output.to_onnx(Writer(), task, "values", None)  # raises now if it cannot be, as converting takes seconds
     values: dict[Learner, str] = dict(zip(networks, _network_values(networks, features, writer), strict=True))
-    outputs = _outputs(learner.to_onnx(writer, values), task, networks[0].model.decoder.threshold, writer)
+    outputs = task.output.to_onnx(writer, task, learner.to_onnx(writer, values), decoder.threshold)
     with replacing(path) as file:
         file.write(writer.model(features.ports, outputs, _metadata(features)).SerializeToString())
 
@@ -55,27 +52,8 @@ def _network_values(networks: Sequence[NetworkLearner], features: Features, writ
             if taken.columns and taken.dtype.is_floating_point:
                 zero_or_nan = writer.node("ReduceSum", writer.node("Sub", matrix, matrix), [1])
                 values = writer.node("Add", values, writer.cast(zero_or_nan, np.float64))
-        inverses = [inverse for _, inverse in reversed(task._transforms)]
-        yield writer.side_by_side([followed(inverses, Expression("matrix", source=values), "The target's inverter")])
-
-
-def _outputs(values: str, task: Task, threshold: float | None, writer: Writer) -> Ports:
-    node, threshold = writer.node, 0.5 if threshold is None else threshold
-    if isinstance(task, TaskRegr):
-        node("Identity", values, name="response")
-        return {"response": (np.float64, [task.output_dim])}
-    node("Identity", values, name="prob")
-    if not isinstance(task, TaskClassif):
-        chosen = writer.cast(node("GreaterOrEqual", values, threshold), np.int64)
-        node("Where", node("IsNaN", values), _NO_CLASS, chosen, name="response")
-        return {"response": (np.int64, [task.output_dim]), "prob": (np.float64, [task.output_dim])}
-    positive = node("Gather", values, task.positive_code, axis=1)
-    if task.is_binary:
-        chosen = node("Where", node("GreaterOrEqual", positive, threshold), task.positive_code, 1 - task.positive_code)
-    else:
-        chosen = node("ArgMax", values, axis=1, keepdims=0)
-    node("Where", node("IsNaN", positive), _NO_CLASS, chosen, name="response")
-    return {"response": (np.int64, []), "prob": (np.float64, [len(task.classes)])}
+        start = Expression("matrix", source=values)
+        yield writer.side_by_side([followed(task.target_inverses, start, "The target's inverter")])
 
 
 def _metadata(features: Features) -> dict[str, str]:

@@ -15,7 +15,7 @@ from torchpipes.export.onnx.writer import OPSET
 from torchpipes.export.program import example_inputs, first_line, traced
 from torchpipes.learners.network import NetworkLearner
 from torchpipes.runtime.internals import ONNX_REGISTRY_LOGGER
-from torchpipes.training.outputs import main_output
+from torchpipes.runtime.modules import main_output
 
 _NOISY_LOGGERS = (ONNX_REGISTRY_LOGGER, "onnxscript.optimizer._constant_folding")
 

@@ -5,7 +5,6 @@ import torch
 from torchpipes import params
 from torchpipes.data.selectors import selector_none
 from torchpipes.data.task import Task
-from torchpipes.data.task_types import TaskClassif, TaskMultilabel
 from torchpipes.graph.graph import GraphLike
 from torchpipes.learners.preset import Preset
 from torchpipes.registry.lookups import mlr_learners, nn, po
@@ -15,13 +14,8 @@ from torchpipes.shapes import Shapes
 def _constant(task: Task) -> torch.nn.Module:
     """A linear layer without inputs, which starts at the classes' shares or at the scaled target's mean."""
     layer = torch.nn.Linear(0, task.output_dim)
-    with torch.no_grad():
-        if isinstance(task, TaskClassif):
-            logits = torch.from_numpy(task.class_totals()).clamp(min=1e-3).log()
-            positive = task.positive_code
-            layer.bias.copy_(logits[positive] - logits[1 - positive] if task.is_binary else logits)
-        elif isinstance(task, TaskMultilabel):
-            layer.bias.copy_(task.encode_target().mean(dim=0).logit(eps=1e-6))
+    if (best := task.output.best_constant(task)) is not None:
+        layer.bias.detach().copy_(best)
     return layer
 
 

@@ -33,6 +33,7 @@ class _WholeNetwork:
 
     layer: Layer
     input_ids: Sequence[str]
+    gives: None = None
 
     def build(self) -> torch.nn.Module:
         return self.layer.build()

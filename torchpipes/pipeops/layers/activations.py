@@ -11,6 +11,7 @@ from torchpipes import params
 from torchpipes.errors import ParamError, ShapeError
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import NUMBERS
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.pipeops.layers.padding import FilledLayer
@@ -40,6 +41,7 @@ class Relu(_OnNumbers):
     """`max(x, 0)`."""
 
     default_id, module_generator = "nn_relu", torch.nn.ReLU
+    gives = "non_negative"
 
 
 @builtin
@@ -61,6 +63,7 @@ class Sigmoid(ShapeKeeping):
     """`1 / (1 + exp(-x))`."""
 
     default_id, module_generator = "nn_sigmoid", torch.nn.Sigmoid
+    gives = "probabilities"
 
 
 @builtin
@@ -177,6 +180,7 @@ class SoftPlus(ShapeKeeping, FloatLayer):
     """`log(1 + exp(beta * x)) / beta`, and `x` where `beta * x` exceeds `threshold`."""
 
     default_id, module_generator = "nn_softplus", torch.nn.Softplus
+    gives = "non_negative"
 
     class Params(params.Params):
         beta: PositiveFloat = 1.0
@@ -283,6 +287,7 @@ class Softmax(FilledLayer, ShapeKeeping, FloatLayer):
     """Turns the values along `dim` into shares that sum to 1."""
 
     default_id, neutral = "nn_softmax", float("-inf")
+    gives: ClassVar[Gives] = "probabilities"
     module_generator: ClassVar[Callable[..., torch.nn.Module]] = torch.nn.Softmax
 
     class Params(params.Params):
@@ -300,6 +305,7 @@ class LogSoftmax(Softmax):
     """The logarithm of the softmax along `dim`."""
 
     default_id, module_generator = "nn_log_softmax", torch.nn.LogSoftmax
+    gives = "log_probabilities"
 
 
 class ReGLU(torch.nn.Module):

@@ -1,11 +1,14 @@
 """Linear layers, dropout and the identity."""
 
+from collections.abc import Sequence
+
 import torch
 from pydantic import PositiveInt
 
 from torchpipes import params
 from torchpipes.errors import ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.shapes import Dim, Shapes, assert_known_dims
@@ -16,6 +19,7 @@ class Linear(FloatLayer):
     """A linear map of the last axis: `(..., in) -> (..., out_features)`."""
 
     default_id, module_generator = "nn_linear", torch.nn.Linear
+    gives = "any_value"
 
     class Params(params.Params):
         out_features: PositiveInt
@@ -34,6 +38,7 @@ class Head(FloatLayer):
     """The last linear layer, as wide as the task needs: `(batch, in) -> (batch, task.output_dim)`."""
 
     default_id, module_generator = "nn_head", torch.nn.Linear
+    gives = "any_value"
 
     class Params(params.Params):
         bias: bool = True
@@ -61,6 +66,9 @@ class Dropout(ShapeKeeping, FloatLayer):
 
     class Params(params.Params):
         p: params.Probability = 0.5
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        return "other" if param_vals.p else of_inputs[0]
 
 
 @builtin

@@ -140,6 +140,7 @@ class EnsembleHead(_OnMembers):
     """
 
     default_id, module_generator = "nn_ensemble_head", EnsembleLinear
+    gives = "members"
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         return self._resized(shapes_in[0], Dim() if task is None else task.output_dim)

@@ -12,6 +12,7 @@ from torchpipes import params
 from torchpipes.graph.channel import channel_names
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import FLOATS
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.control import CountOrAny
 from torchpipes.pipeops.layers.base import (
@@ -85,6 +86,9 @@ class MergeSum(_Elementwise):
     """The sum of the inputs. They need the same number of axes, and a known size of 1 stretches."""
 
     default_id, module_generator = "nn_merge_sum", Sum
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        return None if None in of_inputs else "any_value" if set(of_inputs) == {"any_value"} else "other"
 
 
 @builtin

@@ -59,6 +59,7 @@ class LinearOnRamps(FittedOnRows):
     """
 
     default_id, module_generator = "nn_ramp_linear", RampLinear
+    gives = "any_value"
 
     class Params(params.Params):
         out_features: PositiveInt

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torchpipes import params
 from torchpipes.errors import ParamError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature
 from torchpipes.pipeops.custom import apply_shape_rule, check_shape_rule, input_channels, module_params, output_channels
@@ -32,6 +33,9 @@ class _Wrapper(PipeOpTorch):
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         check_shape_rule(self.id, self.config.shapes_out)
         return apply_shape_rule(self.config.shapes_out, shapes_in, param_vals, task)
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        return None
 
 
 class Function(torch.nn.Module):

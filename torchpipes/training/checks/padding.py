@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchpipes.errors import GraphError, advice
+from torchpipes.runtime.modules import main_output
 from torchpipes.runtime.randomness import seeded
-from torchpipes.training.outputs import main_output
 from torchpipes.training.streams import Reader
 
 _SAMPLED_ROWS, _MAX_SEARCHED_ROWS = 32, 2048

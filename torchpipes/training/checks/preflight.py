@@ -6,15 +6,19 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, TrainingError
-from torchpipes.outputs.losses import LossFunction
+from torchpipes.outputs.classes import Binary
+from torchpipes.outputs.last_layer import Gives, probed
+from torchpipes.outputs.loss import BuiltinLoss, LossFunction
+from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.shape import aligned, check_output_shape
+from torchpipes.runtime.modules import main_output
 from torchpipes.runtime.randomness import seeded
 from torchpipes.training.checks.padding import check_padding
 from torchpipes.training.job import Batch, Job
-from torchpipes.training.outputs import aligned, check_output_shape, is_logarithm, is_probability, main_output
 
 
-def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.device) -> Any:
-    """The output for the first rows in train mode, once each layer and the result are found in order."""
+def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.device) -> tuple[Any, Gives]:
+    """The output for the first rows in train mode, and its range, once each layer and the result have passed."""
     inputs = [tensor.to(device, copy=True) for tensor in job.train.first_inputs(n_rows)]
     buffers = {
         name: buffer.clone() for name, buffer in network.named_buffers() if not torch.nn.parameter.is_lazy(buffer)
@@ -30,15 +34,16 @@ def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.
         for name, saved in buffers.items():
             network.get_buffer(name).copy_(saved)
     task, main = job.train.task, main_output(output)
-    check_output_shape((None, *main.shape[1:]), task)
+    gives = job.recipe.gives or probed(main)
+    check_output_shape((None, *main.shape[1:]), task, isinstance(job.loss, MemberLoss))
     if task.output_shape is not None and len(torch.atleast_1d(main)) != n_rows:
         raise ShapeError(f"The network turns {n_rows} rows into the shape {tuple(main.shape)}; it must keep the rows.")
-    if job.loss.takes == "logits" and is_probability(main):
+    if job.loss.takes == "logits" and gives == "probabilities":
         raise GraphError(
             f"The network ends in a softmax or a sigmoid, but {job.loss.id} takes logits and applies its own. "
             "Remove that layer: predictions have probabilities without it."
         )
-    if job.loss.takes == "log_probabilities" and not is_logarithm(main):
+    if job.loss.takes == "log_probabilities" and gives != "log_probabilities":
         raise GraphError(
             f"{job.loss.id} takes log-probabilities, but the network does not end in a log_softmax. "
             'Use t_loss("cross_entropy"), which takes logits.'
@@ -46,7 +51,7 @@ def trial_output(job: Job, network: torch.nn.Module, n_rows: int, device: torch.
     _check_leading_measure(job)
     if job.train.reader is not None:
         check_padding(job.train.reader, network, device)
-    return aligned(output, task)
+    return aligned(output, task), gives
 
 
 def _check_leading_measure(job: Job) -> None:
@@ -63,13 +68,13 @@ def _check_leading_measure(job: Job) -> None:
 
 def check_loss(job: Job, loss_fn: LossFunction, output: Any, batch: Batch) -> None:
     """Raise if the loss cannot take this output and target, or could not train the network."""
-    if job.loss.is_builtin:
+    if isinstance(job.loss, BuiltinLoss):
         if not isinstance(output, torch.Tensor):
             raise ShapeError(f"{job.loss.id} takes one tensor, but the network returns several. Give it your own loss.")
         return
     main = main_output(output)
     given = f"the output {tuple(main.shape)} and the {batch.y.dtype} target {tuple(batch.y.shape)}"
-    is_binary = job.train.task.task_type == "classif" and job.train.task.output_dim == 1
+    is_binary = isinstance(job.train.task.output, Binary)
     # The first rows may be of one class, for which a sound loss such as a soft F1 is flat.
     target = torch.arange(len(batch.y)).remainder(2).to(batch.y).reshape(batch.y.shape) if is_binary else batch.y
     try:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from torchpipes.errors import GraphError
 from torchpipes.origins import is_users_code
+from torchpipes.runtime.modules import evaluating, tensors_in
 from torchpipes.runtime.randomness import draws_from_generators, seeded
-from torchpipes.training.outputs import evaluating, tensors_in
 
 _TRIES = 64  # for a layer that draws, since dropout at a low rate often drops nothing from a few rows
 _SUSPECTS = (nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, torch.jit.ScriptModule)

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.outputs.derivatives import derivative_of
+from torchpipes.outputs.shape import aligned
 from torchpipes.runtime.internals import change_count
 from torchpipes.tape.masks import Masks
 from torchpipes.training.batches import Update
 from torchpipes.training.context import Context
 from torchpipes.training.job import Batch
-from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import step_together
 from torchpipes.training.steps.plain import PlainStep
 from torchpipes.training.steps.shortcuts import Shortcuts
@@ -39,9 +38,7 @@ class FastStep(PlainStep):
         self._stale_in_a_row = 0
         settings, data = ctx.settings, ctx.train
         is_simple = settings.accumulate == 1 and not settings.batch_sampler and settings.precision == "float32"
-        self._derivative = (
-            derivative_of(ctx.job.loss, ctx.task_train) if is_simple and not self._needs_closure else None
-        )
+        self._gradient = ctx.job.loss.gradient(ctx.task_train) if is_simple and not self._needs_closure else None
         per_row = sum(tensor.shape[1:].numel() for tensor in data.inputs) + ctx.outputs_per_row
         per_batch = ctx.batches.batch_size * per_row
         self.steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
@@ -87,7 +84,7 @@ class FastStep(PlainStep):
     def take_shortcuts(self, room: Tensor | None = None) -> Shortcuts:
         """Look at the network anew. `room` is where its weights go if it is in a stack."""
         self.release()
-        self._shortcuts = Shortcuts(self.ctx, self.masks, self._derivative, room)
+        self._shortcuts = Shortcuts(self.ctx, self.masks, self._gradient, room)
         self.description = f"fast: {self._shortcuts.description}"
         return self._shortcuts
 
@@ -100,11 +97,11 @@ class FastStep(PlainStep):
         if self._is_watched:
             self._follow_callbacks(batch)
         shortcuts = self._shortcuts or self.take_shortcuts()
-        if self._derivative is None or not shortcuts.replays:
+        if self._gradient is None or not shortcuts.replays:
             self._settle_losses()
             super()._learn_from(update)
             return
-        self._replay(batch.x, batch.y, self._derivative.goal(batch.y), batch.weights)
+        self._replay(batch.x, batch.y, self._gradient.encode(batch.y), batch.weights)
         self._show(batch)
 
     def _follow_callbacks(self, batch: Batch) -> None:
@@ -117,8 +114,8 @@ class FastStep(PlainStep):
             self.release()
 
     def _stop_replaying(self) -> None:
-        if self._derivative is not None:
-            self._derivative = None
+        if self._gradient is not None:
+            self._gradient = None
             self.release()
 
     def _forward(self, batch: Batch) -> Any:
@@ -138,21 +135,21 @@ class FastStep(PlainStep):
 
     def _gathered(self, updates: Sequence[Update]) -> Iterator[tuple[Sequence[Tensor], Tensor, Tensor, Tensor | None]]:
         """The arguments of `_replay` for each update."""
-        assert self._derivative is not None
+        assert self._gradient is not None
         for start in range(0, len(updates), self.steps_at_once):
             parts = [update[0] for update in updates[start : start + self.steps_at_once]]
             batch, sizes = self.ctx.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
             inputs = zip(*(tensor.split(sizes) for tensor in batch.x), strict=True)
             weights = repeat(None) if batch.weights is None else batch.weights.split(sizes)
             yield from zip(
-                inputs, batch.y.split(sizes), self._derivative.goal(batch.y).split(sizes), weights, strict=False
+                inputs, batch.y.split(sizes), self._gradient.encode(batch.y).split(sizes), weights, strict=False
             )
 
-    def _replay(self, inputs: Sequence[Tensor], target: Tensor, goal: Tensor, weights: Tensor | None) -> None:
+    def _replay(self, inputs: Sequence[Tensor], target: Tensor, encoded_target: Tensor, weights: Tensor | None) -> None:
         assert self._shortcuts is not None
         if len(self._pending) == self.steps_at_once:
             self._settle_losses()
-        self._pending.append((self._shortcuts.replay(inputs, goal, weights), target, weights))
+        self._pending.append((self._shortcuts.replay(inputs, encoded_target, weights), target, weights))
 
     def _show(self, batch: Batch) -> None:
         """Let callbacks read the latest step, as under the plain one."""

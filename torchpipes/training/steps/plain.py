@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from torchpipes.origins import is_users_code
+from torchpipes.outputs.shape import aligned
 from torchpipes.params.signature import signature_of
 from torchpipes.runtime.internals import is_step_customised, without_function_modes
 from torchpipes.training.batches import Update
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
 from torchpipes.training.job import Batch
-from torchpipes.training.outputs import aligned
 
 
 class PlainStep:

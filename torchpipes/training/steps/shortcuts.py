@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchpipes.outputs.derivatives import Derivative
+from torchpipes.outputs.loss import Gradient
+from torchpipes.outputs.shape import aligned
 from torchpipes.runtime.internals import is_watched, without_function_modes
 from torchpipes.tape.masks import Masks
 from torchpipes.tape.program import Division, Program
 from torchpipes.tape.tape import Rule
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
-from torchpipes.training.outputs import aligned
 from torchpipes.training.steps.adam import DirectAdam
 from torchpipes.training.steps.substitutes import Substitutes
 
@@ -26,11 +26,11 @@ class Shortcuts:
     If callbacks watch the steps, nothing that they can see is shared or stays replaced between passes.
     """
 
-    def __init__(self, ctx: Context, masks: Masks, derivative: Derivative | None, room: Tensor | None = None) -> None:
-        self.ctx, self._masks, self._derivative = ctx, masks, derivative
+    def __init__(self, ctx: Context, masks: Masks, gradient: Gradient | None, room: Tensor | None = None) -> None:
+        self.ctx, self._masks, self._gradient = ctx, masks, gradient
         self._is_watched = bool(ctx.watched_stages() & STEP_STAGES)
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
-        can_divide = derivative is not None and isinstance(ctx.network, torch.fx.GraphModule)
+        can_divide = gradient is not None and isinstance(ctx.network, torch.fx.GraphModule)
         self._division = Division(ctx.network) if can_divide else None  # type: ignore[arg-type]
         self._tail = dict.fromkeys(self._division.tail.values() if self._division else ())
         self.replays = bool(self._tail)
@@ -68,11 +68,11 @@ class Shortcuts:
         return self._division
 
     @property
-    def derivative(self) -> Derivative:
-        assert self._derivative is not None
-        return self._derivative
+    def gradient(self) -> Gradient:
+        assert self._gradient is not None
+        return self._gradient
 
-    def replay(self, inputs: Sequence[Tensor], goal: Tensor, weights: Tensor | None) -> Tensor:
+    def replay(self, inputs: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None) -> Tensor:
         """Give all weights their gradients for a batch, and return the network's output."""
         edge = self.run_front(inputs)
         key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
@@ -83,7 +83,7 @@ class Shortcuts:
             if len(self._programs) == _MAX_PROGRAMS:
                 self._programs.clear()
             self._programs[key] = self.plan(edge)
-        output = self.run(*self._programs[key], edge, goal, weights)
+        output = self.run(*self._programs[key], edge, encoded_target, weights)
         if self._is_watched:
             for weight, buffer in self._grads.items():
                 weight.grad = buffer.clone()
@@ -102,19 +102,19 @@ class Shortcuts:
         """A program for inputs of this size, and the share that each term has in its member's loss."""
         program, task = Program(self.division, edge, self._masks, record=record), self.ctx.task_train
         program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
-        k = self.derivative.k
-        n_terms = len(program.output) if self.derivative.has_one_term_a_row else program.output.numel() // k
+        k = self.gradient.n_members
+        n_terms = len(program.output) if self.gradient.has_one_term_a_row else program.output.numel() // k
         return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // n_members) / k)
 
     def run(
-        self, program: Program, share: Tensor, edge: Sequence[Tensor], goal: Tensor, weights: Tensor | None
+        self, program: Program, share: Tensor, edge: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None
     ) -> Tensor:
         """The tail's passes, and the front's backward pass. Returns the output."""
         with without_function_modes():
-            slopes = self.derivative.slope(program.run_forward(edge), goal)
+            by_output = self.gradient.of(program.run_forward(edge), encoded_target)
             if weights is not None:
-                slopes.mul_(weights.view(-1, *[1] * (slopes.ndim - 1)))
-            torch.mul(slopes, share, out=program.output_grad)
+                by_output.mul_(weights.view(-1, *[1] * (by_output.ndim - 1)))
+            torch.mul(by_output, share, out=program.output_grad)
             for call in program.backward:
                 call()
             output = program.output.clone()

@@ -61,23 +61,23 @@ class Stack:
             return torch.split(tensor, n_members * batch_size)
 
         inputs = zip(*map(by_step, batch.x), strict=True)
-        goals = by_step(self._shortcuts[0].derivative.goal(batch.y))
-        weights = [None] * len(goals) if batch.weights is None else by_step(batch.weights)
-        output = torch.cat([self._step(*given) for given in zip(inputs, goals, weights, strict=True)])
+        encoded_targets = by_step(self._shortcuts[0].gradient.encode(batch.y))
+        weights = [None] * len(encoded_targets) if batch.weights is None else by_step(batch.weights)
+        output = torch.cat([self._step(*given) for given in zip(inputs, encoded_targets, weights, strict=True)])
         terms = self._row_losses(output, batch.y).view(len(output), -1)
         terms = (terms if batch.weights is None else terms * batch.weights).unflatten(0, by_member)
         losses = terms.sum((0, 2, 3)) * self.members[0].ctx.share_of(1, terms.numel() // n_members)
         for member, loss, own in zip(self.members, losses, output.unflatten(0, by_member).unbind(1), strict=True):
             member.note(loss, own)
 
-    def _step(self, inputs: Sequence[Tensor], goal: Tensor, weights: Tensor | None) -> Tensor:
+    def _step(self, inputs: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None) -> Tensor:
         first = self._shortcuts[0]
         edge = self._fronts(inputs) if first.division.has_front else first.division.front(*inputs)
         key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
         if key not in self._programs:
             record = partial(self._record, [member.masks for member in self.members])
             self._programs[key] = first.plan(edge, record, n_members=len(self.members))
-        output = first.run(*self._programs[key], edge, goal, weights)
+        output = first.run(*self._programs[key], edge, encoded_target, weights)
         for member in self.members:
             member.clip()
         step_together([shortcuts.adam for shortcuts in self._shortcuts if shortcuts.adam])

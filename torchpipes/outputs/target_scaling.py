@@ -3,19 +3,20 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from torchpipes.data.splits import at_most
-from torchpipes.data.task_types import TaskRegr
+from torchpipes.data.task import Task
 from torchpipes.errors import ParamError, advice, ignoring_warnings
-from torchpipes.outputs.losses import LossFunction
-from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.decoder import Decoder
+from torchpipes.outputs.last_layer import Gives
+from torchpipes.outputs.loss import LossFunction, TorchLoss
+from torchpipes.outputs.members import of_one_member
+from torchpipes.outputs.numbers import Numbers
 from torchpipes.runtime.randomness import seeded
-from torchpipes.training.job import Job
-from torchpipes.training.outputs import Decoder, is_linear, is_non_negative, is_probability, main_output
 
 _FAR = 100  # a factor between the target and the outputs of a fresh network, which are about 1
 _MAX_TRIED_ROWS = 256
@@ -24,25 +25,36 @@ _ERRORS = (-1, 1, -4, 4)  # in standard deviations
 LossAdapter = Callable[[LossFunction], LossFunction]
 
 
-def with_target_scaling(job: Job, decoder: Decoder, output: Any) -> tuple[Decoder, LossAdapter | None]:
-    """The decoder for a job's `scale_target`, given a trial output, and what then goes around the loss."""
-    wanted = job.settings.get("scale_target", False)
-    if wanted is False or not isinstance(job.train.task, TaskRegr):
+@dataclass(frozen=True)
+class Regression:
+    """The training rows, their encoded target, the loss, and what the network gives."""
+
+    task: Task
+    target: Tensor
+    loss: TorchLoss
+    gives: Gives
+    gives_one_tensor: bool
+
+
+def with_target_scaling(
+    decoder: Decoder, fit: Regression, wanted: Literal["auto"] | bool, began_unscaled: bool
+) -> tuple[Decoder, LossAdapter | None]:
+    """The decoder under a value of `scale_target`, and what then goes around the loss."""
+    if wanted is False or not isinstance(fit.task.output, Numbers):
         return decoder, None
-    main, takes = main_output(output), job.loss.takes
-    standard = Decoder.standardising(job.train.target, job.train.task.weights)
+    takes = fit.loss.takes
+    standard = Decoder.standardising(fit.target, fit.task.weights)
     scaled = replace(decoder, center=standard.center, scale=standard.scale)
-    ends_linearly = decoder.has_members or is_linear(main)
-    can_try = takes is None and isinstance(output, Tensor)
+    ends_linearly = fit.gives in ("any_value", "members")
+    can_try = takes is None and fit.gives_one_tensor
     if wanted is True:
-        if reason := _against_scaling(job, main, _Trial(job, scaled) if can_try else None):
+        if reason := _against_scaling(fit, _Trial(fit, scaled) if can_try else None):
             raise ParamError(f"scale_target cannot be True: {reason}. Leave it out.")
         return scaled, None
     if takes == "any_units" and ends_linearly:
         return scaled, None
     assert standard.center is not None and standard.scale is not None
     size = float(standard.center.hypot(standard.scale).max())
-    began_unscaled = job.checkpoint is not None and job.checkpoint["identity"].get("scale_target") == "False"
     if began_unscaled or not size or 1 / _FAR <= size <= _FAR:
         return decoder, None
     if takes == "log_rates":
@@ -50,15 +62,15 @@ def with_target_scaling(job: Job, decoder: Decoder, output: Any) -> tuple[Decode
             return decoder, None
         from_mean = _Units(torch.ones_like(standard.center), standard.center.log(), size)
         return replace(decoder, center=from_mean.offset, scale=from_mean.scale), from_mean.around
-    if can_try and ends_linearly and (units := _Trial(job, scaled).units()):
+    if can_try and ends_linearly and (units := _Trial(fit, scaled).units()):
         return scaled, units.around
-    if is_non_negative(main) and not decoder.has_members and (standard.center > 0).all():
+    if fit.gives == "non_negative" and (standard.center > 0).all():
         divided = replace(decoder, center=0 * standard.center, scale=standard.center)  # which keeps predictions above 0
         if takes == "any_units":
             return divided, None
-        if can_try and (units := _Trial(job, divided).units_of_ratios()):
+        if can_try and (units := _Trial(fit, divided).units_of_ratios()):
             return divided, units.around
-    _warn_of_a_far_target(job, size, ends_linearly)
+    _warn_of_a_far_target(fit, size, ends_linearly)
     return decoder, None
 
 
@@ -96,12 +108,12 @@ _STANDARD = _Units(*torch.tensor([1, 0], dtype=torch.float64, device="cpu"))
 class _Trial:
     """A user's loss on some standardised targets, and outputs that are made up from them."""
 
-    def __init__(self, job: Job, decoder: Decoder) -> None:
+    def __init__(self, fit: Regression, decoder: Decoder) -> None:
         assert decoder.center is not None and decoder.scale is not None
         self._own = _Units(decoder.scale.where(decoder.scale > 0, 1), decoder.center)
-        self._target = decoder.encode(job.train.target[at_most(_MAX_TRIED_ROWS, len(job.train))])
+        self._target = decoder.encode(fit.target[at_most(_MAX_TRIED_ROWS, len(fit.target))])
         with seeded(0):
-            self._loss = (job.loss.inner if isinstance(job.loss, MemberLoss) else job.loss).generate(job.train.task)
+            self._loss = of_one_member(fit.loss).generate(fit.task)
 
     def units(self) -> _Units | None:
         """The units to compute the loss in, if it is least where the output equals the target."""
@@ -164,23 +176,23 @@ def _are_rises(rises: list[float]) -> bool:
     return all(0 <= rise < torch.inf for rise in rises) and min(rises[-2:]) > 0
 
 
-def _against_scaling(job: Job, output: Tensor, trial: _Trial | None) -> str:
-    if job.loss.takes == "log_rates":
-        return f"{job.loss.id} takes counts"
-    if is_non_negative(output) or is_probability(output):
+def _against_scaling(fit: Regression, trial: _Trial | None) -> str:
+    if fit.loss.takes == "log_rates":
+        return f"{fit.loss.id} takes counts"
+    if fit.gives in ("non_negative", "probabilities"):
         return "the last layer gives no negative values, so no prediction could be below the target's mean"
     reason = trial and trial.against_standard_units()
-    return f"the loss {job.loss.id} {reason}" if reason else ""
+    return f"the loss {fit.loss.id} {reason}" if reason else ""
 
 
-def _warn_of_a_far_target(job: Job, size: float, ends_linearly: bool) -> None:
+def _warn_of_a_far_target(fit: Regression, size: float, ends_linearly: bool) -> None:
     cause = (
-        f"the loss {job.loss.id} does not seem to compare one output with the target in the same units"
+        f"the loss {fit.loss.id} does not seem to compare one output with the target in the same units"
         if ends_linearly
         else "the last layer is not linear"
     )
     head = 'nn("head")'
-    other_fix = f", or end with {advice(graph=head, preset='a linear layer')}" if job.loss.takes == "any_units" else ""
+    other_fix = f", or end with {advice(graph=head, preset='a linear layer')}" if fit.loss.takes == "any_units" else ""
     warnings.warn(
         f"The target's values are about {size:.2g} in size, which a network may learn badly. They are not scaled, "
         f"because {cause}; predictions are the network's outputs as they are, so under a log link they are "
