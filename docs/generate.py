@@ -70,7 +70,7 @@ def reference():
     ops = builtins(tp.mlr_pipeops)
     sections = {
         title: [entry(key, kind) for key, kind in ops.items() if kind.__module__ == family.__name__]
-        for title, family in FAMILIES.items()
+        for family, title in FAMILIES.items()
     }
     for title, registry in SECTIONS.items():
         short = {key: kind for key, kind in builtins(registry).items() if hasattr(kind, "short_for")}

@@ -66,12 +66,6 @@ def test_a_noted_step_calms_schedulers():
         torch.optim.lr_scheduler.StepLR(worried, 1).step()
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_onednn_takes_transposed_operands():
-    input, weight, bias = torch.randn(9, 5).t(), torch.randn(9, 7).t(), torch.randn(7)
-    torch.testing.assert_close(internals.onednn_linear(input, weight, bias), input @ weight.t() + bias)
-
-
 @pytest.mark.parametrize(
     "register",
     [

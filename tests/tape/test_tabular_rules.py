@@ -9,7 +9,7 @@ from tests.training.steps.test_fast import SGD
 from tests.training.steps.test_stack import assert_stack_equals_single_fits, job
 from torchpipes import nn, po
 from torchpipes.tape.masks import Masks
-from torchpipes.tape.program import Division, Program
+from torchpipes.tape.program import Program, SplitNetwork
 from torchpipes.training.stackable import stack_limit
 
 BINNED = [nn("piecewise_linear_encoding", n_bins=5), nn("piecewise_linear_embedding", n_bins=5, d_embedding=3)]
@@ -32,9 +32,9 @@ def assert_replays_autograd(network, x):
     with torch.no_grad():
         for weight in network.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.3).grad = torch.zeros_like(weight)
-    division = Division(network)
-    assert not division.has_front
-    program = Program(division, [x], Masks())
+    split = SplitNetwork(network)
+    assert not split.has_front
+    program = Program([split], [x], [Masks()])
     expected = network(x)
     torch.testing.assert_close(program.run_forward([x]), expected, atol=1e-4, rtol=1e-4)
     program.output_grad.normal_()
@@ -101,7 +101,7 @@ def test_a_blocks_dropout_has_the_gradient_of_what_it_computed():
     block = nn("ft_transformer_block", attention_n_heads=2, ffn_d_hidden=3, residual_dropout=0.2, attention_dropout=0.5)
     network, masks = block.to_module([(None, 4, 6)]).requires_grad_(False), Masks()
     x, direction = torch.randn(5, 4, 6), torch.randn(5, 4, 6)
-    program = Program(Division(network), [x.clone().requires_grad_()], masks)
+    program = Program([SplitNetwork(network)], [x.clone().requires_grad_()], [masks])
     factors = program.output_grad.normal_()
 
     def total(given):
@@ -117,7 +117,7 @@ def test_a_blocks_dropout_has_the_gradient_of_what_it_computed():
 
 def test_a_large_dropout_uses_one_fresh_mask_in_both_passes():
     x = torch.ones(3, 50_000, requires_grad=True)
-    program = Program(Division(nn("dropout", p=0.2).to_module([(None, 50_000)])), [x], Masks())
+    program = Program([SplitNetwork(nn("dropout", p=0.2).to_module([(None, 50_000)]))], [x], [Masks()])
     first, second = (program.run_forward([x]).clone() for _ in range(2))
     program.output_grad.fill_(1)
     for call in program.backward:

@@ -1,11 +1,8 @@
 """Choices that follow from the processor and the sizes. They never rest on a timing, so every run makes the same."""
 
-import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,24 +11,7 @@ from torchpipes.runtime.borrowing import is_only_thread
 
 _WORK_PER_THREAD = 1_500_000  # multiplications in a batch's forward pass; with fewer, a thread only waits
 _CACHED_VALUES, _MAX_PREDICT_ROWS = 2**19, 8192
-_ONEDNN_FROM = 6_000_000  # multiplications in one product; below, oneDNN's set-up outweighs its speed
-_ONEDNN_NARROWEST = 32
 _SETTING_THREADS = threading.Lock()
-
-
-@cache
-def _has_faster_onednn() -> bool:
-    """On AMD processors with AVX-512, torch's default library reaches half of oneDNN's speed."""
-    cpuinfo = Path("/proc/cpuinfo")
-    description = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
-    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_wide and "AuthenticAMD" in description and torch.backends.mkldnn.is_available()
-
-
-def prefers_onednn(*sizes: int) -> bool:
-    """Whether a matrix product of these three sizes goes through oneDNN."""
-    is_large = sizes[0] * sizes[1] * sizes[2] >= _ONEDNN_FROM and min(sizes) >= _ONEDNN_NARROWEST
-    return is_large and _has_faster_onednn()
 
 
 def threads_for(work: int) -> int:

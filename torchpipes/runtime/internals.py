@@ -63,11 +63,6 @@ def fused_adam(group: Mapping[str, Any], weights: Tensors, grads: Tensors, *stat
     )
 
 
-def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`input @ weight.T + bias` through oneDNN, without autograd."""
-    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
-
-
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling the module, or computing its weights' gradients, runs someone's hook."""
     common = torch.nn.modules.module

@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from torchpipes.tape.masks import Masks
-from torchpipes.tape.program import Division, Program
+from torchpipes.tape.program import Program, SplitNetwork
 
 
 def replayed(network: torch.nn.Module) -> Callable[..., Any]:
     """A stand-in for a network in eval mode on the CPU, whose tail reuses its buffers from batch to batch."""
     is_float32 = all(weight.dtype == torch.float32 for weight in network.parameters())
-    if not (is_float32 and isinstance(network, torch.fx.GraphModule) and (division := Division(network)).tail):
+    if not (is_float32 and isinstance(network, torch.fx.GraphModule) and (split := SplitNetwork(network)).tail):
         return network
     programs: dict[tuple[torch.Size, ...], Program] = {}
 
     def forward(*inputs: Tensor) -> Tensor:
-        edge = division.front(*inputs)
+        edge = split.front(*inputs)
         key = tuple(tensor.shape for tensor in edge)
         if key not in programs:
             programs.clear()
-            programs[key] = Program(division, edge, Masks(), learns=False)
+            programs[key] = Program([split], edge, [Masks()], learns=False)
         return programs[key].run_forward(edge).clone()
 
     return forward

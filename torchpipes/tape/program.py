@@ -9,12 +9,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torchpipes.runtime.internals import is_watched
-from torchpipes.tape import rules  # noqa: F401 (importing declares them)
 from torchpipes.tape.masks import Masks
-from torchpipes.tape.tape import Backward, Rule, Tape, new_buffer, rule_for
+from torchpipes.tape.recording import record_stack, rule_for
+from torchpipes.tape.rule import Backward
+from torchpipes.tape.tape import Tape, new_buffer
 
 
-class Division:
+class SplitNetwork:
     """The tail is every layer that has a rule and feeds only the tail. The front is the rest."""
 
     def __init__(self, network: GraphModule) -> None:
@@ -38,12 +39,6 @@ class Division:
         self._arguments = arguments
         self.has_front = self._front_nodes != arguments
 
-    def record(self, tape: Tape, node: Node, *xs: torch.Tensor) -> tuple[torch.Tensor, Backward]:
-        """Record a layer of the tail."""
-        rule = rule_for(self.tail[node])
-        assert rule is not None
-        return rule(tape, self.tail[node], *xs)
-
     @cached_property
     def front(self) -> Callable[..., Sequence[torch.Tensor]]:
         """From the network's inputs to the tail's. It shares the network's layers."""
@@ -59,42 +54,35 @@ class Division:
 
 
 class Program:
-    """The tail's passes for inputs of one size.
+    """The tail's passes for inputs of one size. `splits` and `masks` have an entry for each fit of a stack.
 
     Call `run_forward`, fill `output_grad`, and replay `backward`. The weights'
     gradients are then in their `grad`, which must exist, and those of the inputs are in `input_grads`.
     """
 
     def __init__(
-        self,
-        division: Division,
-        like: Sequence[torch.Tensor],
-        masks: Masks,
-        learns: bool = True,
-        record: Rule | None = None,
+        self, splits: Sequence[SplitNetwork], like: Sequence[torch.Tensor], masks: Sequence[Masks], learns: bool = True
     ) -> None:
-        tape = Tape(masks)
+        tape, split = Tape(masks), splits[0]
         self._inputs = [new_buffer(tensor.shape) for tensor in like]
-        values: dict[Any, torch.Tensor] = dict(zip(division.inputs, self._inputs, strict=True))
-        needs_grad = {node: tensor.requires_grad for node, tensor in zip(division.inputs, like, strict=True)}
+        values: dict[Any, torch.Tensor] = dict(zip(split.inputs, self._inputs, strict=True))
+        needs_grad = {node: tensor.requires_grad for node, tensor in zip(split.inputs, like, strict=True)}
         backwards: dict[Node, Backward] = {}
-        for node, layer in division.tail.items():
-            values[node], backwards[node] = (record or division.record)(
-                tape, node, *(values[source] for source in node.args)
-            )
-            is_trainable = learns and any(weight.requires_grad for weight in layer.parameters())
+        for node, layers in zip(split.tail, zip(*(one.tail.values() for one in splits), strict=True), strict=True):
+            values[node], backwards[node] = record_stack(tape, layers, *(values[source] for source in node.args))
+            is_trainable = learns and any(weight.requires_grad for weight in layers[0].parameters())
             needs_grad[node] = is_trainable or any(needs_grad[source] for source in node.args)
         self._forward = tape.cut()
         self.output = values[node]
         self.output_grad = new_buffer(self.output.shape)
 
         terms: dict[Any, list[torch.Tensor]] = {source: [] for source in values} | {node: [self.output_grad]}
-        for node in filter(needs_grad.__getitem__, reversed(division.tail)):
+        for node in filter(needs_grad.__getitem__, reversed(split.tail)):
             grads = backwards[node](tape.total(terms[node]), [needs_grad[source] for source in node.args])
             for source, grad in zip(node.args, grads, strict=True):
                 terms[source] += [] if grad is None else [grad]
         self.input_grads = {
-            position: tape.total(terms[source]) for position, source in enumerate(division.inputs) if needs_grad[source]
+            position: tape.total(terms[source]) for position, source in enumerate(split.inputs) if needs_grad[source]
         }
         self.backward = tape.cut()
 

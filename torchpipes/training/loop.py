@@ -96,7 +96,7 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     with seeded(seed_for("network", jobs[0].seed), device, borrowing), ExitStack() as during_fit:
         if device.index is not None and device.type != "cpu":
             during_fit.enter_context(torch.accelerator.device_index(device.index))
-        fits = [_Fit(jobs[0], device)] if len(jobs) == 1 else [_member(job, device) for job in jobs]
+        fits = [_Fit(jobs[0], device)] if len(jobs) == 1 else [_stacked_fit(job, device) for job in jobs]
         if len(fits) > 1 and (obstacle := against_stacking(fits[0].ctx)):
             raise TrainingError(obstacle)
         during_fit.enter_context(using_threads(fits[0].ctx.n_threads))
@@ -118,7 +118,7 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
     return [fit.error or FittedNetwork.of(fit.ctx) for fit in fits]
 
 
-def _member(job: Job, device: torch.device) -> _Fit:
+def _stacked_fit(job: Job, device: torch.device) -> _Fit:
     with seeded(seed_for("network", job.seed), device):
         fit = _Fit(job, device)
         fit.ctx.draws = OwnDraws()
@@ -135,7 +135,7 @@ def _run_epochs(fits: Sequence[_Fit]) -> None:
             steps: list[Any] = [fit.step for fit in active]
             updates = [_begin_epoch(fit.ctx) for fit in active]
             n_shared = shared_steps(updates) if len(active) > 1 else 0
-            if n_shared and (stack is None or stack.members != steps):
+            if n_shared and (stack is None or stack.fits != steps):
                 stack = Stack(steps)
             for fit, step, own in zip(active, steps, updates, strict=True):
                 step.begin_epoch(own[n_shared:], keeps_outputs=bool(_train_measures(fit.ctx)))

@@ -11,7 +11,6 @@ from hypothesis import given, settings, strategies as st
 import torchpipes as tp
 from tests.training.steps.fits import assert_matches_plain, assert_same_fit, fit, hidden, make_task
 from torchpipes import nn, po, t_clbk, t_loss, t_opt
-from torchpipes.runtime import hardware
 from torchpipes.runtime.randomness import generators
 from torchpipes.tape.masks import Masks
 
@@ -338,17 +337,6 @@ def test_a_seed_repeats_dropout_and_another_does_not():
     first, again, other = (fit(hidden() >> nn("dropout"), seed=seed).network.head.weight for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("after", [None, nn("mish")], ids=["replayed", "under autograd"])
-def test_products_through_onednn(after, monkeypatch):
-    monkeypatch.setattr(hardware, "_has_faster_onednn", lambda: True)
-    monkeypatch.setattr(hardware, "_ONEDNN_FROM", 1)
-    monkeypatch.setattr(hardware, "_ONEDNN_NARROWEST", 1)
-    with torch.profiler.profile(acc_events=True) as profile:
-        assert_matches_plain(hidden() >> hidden() >> after, optimizer=SGD, epochs=1)
-    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3 * (2 + 3 + 3)
 
 
 def test_threads_follow_the_size_and_all_modes_are_put_back():

@@ -10,7 +10,7 @@ from torchpipes.graph.graph import GraphLike, chain_graphs
 from torchpipes.learners.preset import Preset
 from torchpipes.learners.presets.parts import numbers_and_categories
 from torchpipes.params.tuning import to_tune
-from torchpipes.pipeops.layers.attention import FTTransformerBlock
+from torchpipes.pipeops.layers.ft_transformer import FTTransformerBlock
 from torchpipes.pipeops.layers.tokens import Initialization
 from torchpipes.registry.lookups import mlr_learners, nn, po
 from torchpipes.training.settings import EARLY_STOPPING

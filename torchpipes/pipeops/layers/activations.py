@@ -1,11 +1,12 @@
 """Activation functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from torchpipes import params
 from torchpipes.errors import ParamError, ShapeError
@@ -25,9 +26,7 @@ from torchpipes.shapes import (
     valid_axis,
 )
 from torchpipes.shapes.relations import divides
-from torchpipes.tape.rules import record_blend
-from torchpipes.tape.tape import member_rule, rule, rule_for
-from torchpipes.training.steps.layer_rules.attention import record_reglu
+from torchpipes.tape import Grads, Recorded, Tape, new_buffer, record_layer, rule, rule_for
 
 
 class _OnNumbers(ShapeKeeping):
@@ -258,11 +257,27 @@ class ParametricActivation(torch.nn.Module):
         self.activation: torch.nn.Module = _BLENDED[activation]()
         self.weight = torch.nn.Parameter(torch.ones(n_features))
 
-    def forward(self, input: torch.Tensor) -> Any:
+    def forward(self, input: Tensor) -> Any:
         return input + self.weight * (self.activation(input) - input)
 
+    @rule(stacked=True, applies=lambda layer: rule_for(layer.activation) is not None)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        rows, weight = tape.rows(x), self.weight.unsqueeze(1)
+        activated, activation_backward = record_layer(tape, self.activation, rows)
+        change = tape.elementwise(torch.sub, activated, rows)
 
-member_rule(ParametricActivation, applies=lambda layer: rule_for(layer.activation) is not None)(record_blend)
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dy = tape.rows(dy)
+            if (grad := self.weight.grad) is not None:
+                tape.call(change.mul_, dy)
+                tape.call(torch.sum, change, 1, out=grad)
+            if not wanted[0]:
+                return [None]
+            [dx] = activation_backward(dy, wanted)
+            tape.call(torch.lerp, dy, dx, weight, out=dx)
+            return [dx.view(x.shape) if dx is not None else None]
+
+        return tape.elementwise(torch.addcmul, rows, change, weight).view(x.shape), backward
 
 
 @builtin
@@ -311,18 +326,30 @@ class LogSoftmax(Softmax):
 class ReGLU(torch.nn.Module):
     """The first half of the last axis, times the ReLU of the second."""
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         value, gate = input.chunk(2, dim=-1)
         return value * F.relu(gate)
 
+    @rule()
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        value, gate = x.chunk(2, -1)
+        opened = tape.elementwise(torch.threshold, gate, 0, 0)
 
-rule(ReGLU)(record_reglu)
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dx = new_buffer(x.shape)
+            by_value, by_gate = dx.chunk(2, -1)
+            tape.call(torch.mul, dy, opened, out=by_value)
+            tape.call(torch.mul, dy, value, out=by_gate)
+            tape.call(torch.ops.aten.threshold_backward.grad_input, by_gate, opened, 0, grad_input=by_gate)
+            return [dx]
+
+        return tape.elementwise(torch.mul, value, opened), backward
 
 
 class GEGLU(torch.nn.Module):
     """The first half of the last axis, times the GELU of the second."""
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         value, gate = input.chunk(2, dim=-1)
         return value * F.gelu(gate)
 

@@ -4,20 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import pydantic
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from torchpipes import params
-from torchpipes.errors import ParamError, ShapeError
+from torchpipes.errors import ParamError
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import FLOATS
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.activations import GEGLU, ReGLU
 from torchpipes.pipeops.layers.base import (
     Arguments,
-    Axes,
-    FloatLayer,
     OptionalTask,
     builtin,
     known_size,
@@ -25,16 +21,12 @@ from torchpipes.pipeops.layers.base import (
 )
 from torchpipes.pipeops.layers.padding import MaskedLayer
 from torchpipes.shapes import Shape, Shapes, assert_ndim, common_size, is_known
-from torchpipes.shapes.relations import exceeds
-from torchpipes.tape.tape import rule
-from torchpipes.training.steps.layer_rules.attention import can_record_block, record_block
-
-ModuleFactory = Callable[..., torch.nn.Module]
 
 _MASKS = FLOATS | {torch.bool}
 
 
-def _check_sequence(shape: Shape, n_heads: int = 1, name: str = "") -> None:
+def check_sequence(shape: Shape, n_heads: int = 1, name: str = "") -> None:
+    """Raise unless the shape is `(batch, length, features)`, with features that the heads can share."""
     assert_ndim(shape, 3)
     require_multiple(known_size(shape, -1, "the features"), "The number of features", n_heads, name)
 
@@ -72,9 +64,9 @@ class MultiheadAttention(MaskedLayer):
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         query, key, value = _three(shapes_in)
-        _check_sequence(query, param_vals.num_heads, "num_heads")
-        _check_sequence(key)
-        _check_sequence(value)
+        check_sequence(query, param_vals.num_heads, "num_heads")
+        check_sequence(key)
+        check_sequence(value)
         batch = common_size([query[0], key[0], value[0]], "The batch sizes")
         n_keys = common_size([key[1], value[1]], "The lengths of key and value")
         heads = () if param_vals.avg_weights else (param_vals.num_heads,)
@@ -127,7 +119,7 @@ class TransformerEncoderLayer(MaskedLayer):
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
         shape = shapes_in["input"]
-        _check_sequence(shape, param_vals.nhead, "nhead")
+        check_sequence(shape, param_vals.nhead, "nhead")
         if self.config.src_mask:
             if param_vals.is_causal:
                 raise ParamError(f"{self.id}: is_causal makes its own mask, so it cannot go with src_mask.")
@@ -166,93 +158,3 @@ class TransformerEncoderLayer(MaskedLayer):
             length = inputs[0].size(1)
             masks.update(src_mask=inputs[0].new_ones((length, length), dtype=torch.bool).triu(1), is_causal=True)
         return module(inputs[0], **masks)
-
-
-class FTBlock(torch.nn.Module):
-    """Attention and then a feed-forward network, each added to its input (Gorishniy et al., 2021)."""
-
-    def __init__(self, d_token: int, values: ParamVals) -> None:
-        super().__init__()
-        self.prenormalization, self.query_idx = values.prenormalization, values.query_idx and list(values.query_idx)
-        has_first_norm = not (values.prenormalization and values.is_first_layer)
-        self.attention_norm = values.attention_normalization(d_token) if has_first_norm else torch.nn.Identity()
-        self.attention = torch.nn.MultiheadAttention(
-            d_token, values.attention_n_heads, values.attention_dropout, values.attention_bias, batch_first=True
-        )
-        for weight in self.attention.in_proj_weight.detach().chunk(3):
-            if values.attention_initialization == "kaiming":
-                torch.nn.init.kaiming_uniform_(weight, a=math.sqrt(5))
-            else:
-                torch.nn.init.xavier_uniform_(weight, gain=1 / math.sqrt(2))
-        d_hidden = values.ffn_d_hidden or max(round(d_token * values.ffn_d_hidden_multiplier), 1)
-        activation = values.ffn_activation()
-        is_gated = isinstance(activation, ReGLU | GEGLU | torch.nn.GLU)
-        self.ffn_norm = values.ffn_normalization(d_token)
-        self.ffn = torch.nn.Sequential(
-            torch.nn.Linear(d_token, d_hidden * (1 + is_gated), values.ffn_bias_first),
-            activation,
-            torch.nn.Dropout(values.ffn_dropout),
-            torch.nn.Linear(d_hidden, d_token, values.ffn_bias_second),
-        )
-        self.residual_dropout = torch.nn.Dropout(values.residual_dropout)
-
-    def forward(self, input: torch.Tensor, mask: torch.Tensor | None = None) -> Any:
-        padding = None if mask is None else ~mask
-        keys = self.attention_norm(input) if self.prenormalization else input
-        queries, x = (keys, input) if self.query_idx is None else (keys[:, self.query_idx], input[:, self.query_idx])
-        x = x + self.residual_dropout(self.attention(queries, keys, keys, padding, need_weights=False)[0])
-        if self.prenormalization:
-            return x + self.residual_dropout(self.ffn(self.ffn_norm(x)))
-        x = self.attention_norm(x)
-        return self.ffn_norm(x + self.residual_dropout(self.ffn(x)))
-
-
-rule(FTBlock, applies=can_record_block)(record_block)
-
-
-@builtin
-class FTTransformerBlock(MaskedLayer, FloatLayer):
-    """A block of the FT-Transformer. Keeps the shape, or only the tokens `query_idx`."""
-
-    default_id = "nn_ft_transformer_block"
-
-    class Params(params.Params):
-        attention_n_heads: PositiveInt = 8
-        attention_dropout: params.Probability = 0.2
-        attention_initialization: Literal["kaiming", "xavier"] = "kaiming"
-        attention_normalization: ModuleFactory = torch.nn.LayerNorm
-        attention_bias: bool = True
-        ffn_d_hidden: PositiveInt | None = Field(None, description="Set this or the multiplier.")
-        ffn_d_hidden_multiplier: PositiveFloat | None = Field(None, description="The hidden width over the token's.")
-        ffn_dropout: params.Probability = 0.1
-        ffn_activation: ModuleFactory = ReGLU
-        ffn_normalization: ModuleFactory = torch.nn.LayerNorm
-        ffn_bias_first: bool = True
-        ffn_bias_second: bool = True
-        residual_dropout: params.Probability = 0.0
-        prenormalization: bool = True
-        is_first_layer: bool = Field(False, description="With prenormalization, leaves out the attention's norm.")
-        query_idx: Axes | None = Field(None, description="The tokens that query; all are keys.")
-
-        @pydantic.field_validator("query_idx")
-        @classmethod
-        def _as_tuple(cls, positions: Any) -> Any:
-            return (positions,) if isinstance(positions, int) else positions
-
-        @pydantic.model_validator(mode="after")
-        def _one_width(self) -> Any:
-            if (self.ffn_d_hidden is None) == (self.ffn_d_hidden_multiplier is None):
-                raise ValueError("set exactly one of ffn_d_hidden and ffn_d_hidden_multiplier")
-            return self
-
-    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
-        shape, queries = shapes_in[0], param_vals.query_idx
-        _check_sequence(shape, param_vals.attention_n_heads, "attention_n_heads")
-        if queries is None:
-            return [shape]
-        if exceeds(max(max(queries) + 1, -min(queries)), shape[1]):
-            raise ShapeError(f"query_idx={queries} is out of range for {shape[1]} tokens.")
-        return [shape.resized(1, len(queries))]
-
-    def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
-        return FTBlock(int(shapes_in[0][-1]), param_vals)

@@ -1,6 +1,7 @@
 """Layers for `k` networks in one, which share most weights (TabM, Gorishniy et al., 2025).
 
-Their tensors are `(batch, k, features)`.
+Their tensors are `(batch, k, features)`. Those are large, so a rule's backward pass works in the buffers that its
+forward pass no longer needs.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from torchpipes import params
 from torchpipes.errors import ShapeError
@@ -19,8 +21,7 @@ from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, 
 from torchpipes.pipeops.layers.merge import VariadicLayer
 from torchpipes.pipeops.layers.numeric import uniform_weights
 from torchpipes.shapes import Dim, Shape, Shapes, assert_known_dims, assert_ndim, common_size
-from torchpipes.tape.tape import member_rule, rule
-from torchpipes.training.steps.layer_rules import ensemble as ensemble_rules
+from torchpipes.tape import Grads, Recorded, Tape, grad_of, new_buffer, rule
 
 ScaleInit = Literal["random-signs", "normal"]
 
@@ -39,8 +40,29 @@ class EnsembleScale(torch.nn.Module):
         draws = draws if initialization == "normal" else torch.ones_like(draws).copysign(draws)
         self.weight = torch.nn.Parameter(draws.index_select(1, features))
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor:
         return torch.cat([one.flatten(1) for one in inputs], dim=1).unsqueeze(1) * self.weight
+
+    @rule(stacked=True)
+    def record(self, tape: Tape, *xs: Tensor) -> Recorded:
+        parts, weight = [x.flatten(1) for x in xs], self.weight.unsqueeze(1)
+        joined = tape.by_fit(tape.result((len(parts[0]), weight.shape[-1]), torch.cat, parts, 1)).unsqueeze(2)
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dy, terms = tape.by_fit(dy), tape.by_fit(new_buffer(dy.shape))
+            if (grad := self.weight.grad) is not None:
+                tape.call(torch.mul, dy, joined, out=terms)
+                tape.call(torch.sum, terms, 1, out=grad)
+            if not any(wanted):
+                return [None] * len(xs)
+            tape.call(torch.mul, dy, weight, out=terms)
+            by_part = terms.flatten(0, 1).split([part.shape[1] for part in parts], -1)
+            return [
+                tape.result(part.shape, torch.sum, own, 1).view(x.shape) if is_wanted else None
+                for x, part, own, is_wanted in zip(xs, parts, by_part, wanted, strict=True)
+            ]
+
+        return tape.elementwise(torch.mul, joined, weight).flatten(0, 1), backward
 
 
 @builtin
@@ -96,9 +118,36 @@ class BatchEnsembleLinear(torch.nn.Module):
         self.output_scale = torch.nn.Parameter(torch.ones(k, out_features))
         self.bias = torch.nn.Parameter(uniform_weights(out_features, fan_in=in_features).detach().repeat(k, 1))
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         scaled = input if self.input_scale is None else input * self.input_scale
         return torch.addcmul(self.bias, F.linear(scaled, self.weight), self.output_scale)
+
+    @rule(stacked=True)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        given, weight = tape.by_fit(x), self.weight
+        before = None if self.input_scale is None else self.input_scale.unsqueeze(1)
+        after, bias = self.output_scale.unsqueeze(1), self.bias.unsqueeze(1)
+        scaled = given if before is None else tape.elementwise(torch.mul, given, before)
+        mapped = new_buffer((*given.shape[:-1], weight.shape[1]))
+        tape.matmul_into(tape.rows(mapped), tape.rows(scaled), weight.mT)
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dy = tape.by_fit(dy)
+            tape.sum_into(self.bias.grad, 1, dy)
+            _record_factor_grad(tape, mapped, dy, self.output_scale.grad)
+            tape.call(torch.mul, dy, after, out=mapped)
+            tape.matmul_into(self.weight.grad, tape.rows(mapped).mT, tape.rows(scaled))
+            if before is None and not wanted[0]:
+                return [None]
+            by_scaled = new_buffer(given.shape) if before is None else scaled
+            tape.matmul_into(tape.rows(by_scaled), tape.rows(mapped), weight)
+            if before is None:
+                return [by_scaled.view(x.shape)]
+            dx = tape.elementwise(torch.mul, by_scaled, before).view(x.shape) if wanted[0] else None
+            _record_factor_grad(tape, by_scaled, given, grad_of(self.input_scale))
+            return [dx]
+
+        return tape.elementwise(torch.addcmul, bias, mapped, after).flatten(0, 1), backward
 
 
 @builtin
@@ -127,8 +176,26 @@ class EnsembleLinear(torch.nn.Module):
         self.weight = uniform_weights(k, out_features, in_features, fan_in=in_features)
         self.bias = uniform_weights(k, out_features, fan_in=in_features)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         return (input.transpose(0, 1) @ self.weight.transpose(1, 2)).transpose(0, 1).contiguous() + self.bias
+
+    @rule()
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        weight, by_member = self.weight, x.transpose(0, 1)
+        mapped = tape.matmul(weight, by_member.mT)
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            own = tape.copy_of(dy.transpose(0, 1))
+            if (grad := self.weight.grad) is not None:
+                tape.call(torch.bmm, own.mT, by_member, out=grad)
+            tape.sum_into(self.bias.grad, 0, dy)
+            if not wanted[0]:
+                return [None]
+            dx = new_buffer(x.shape)
+            tape.call(torch.bmm, own, weight, out=dx.transpose(0, 1))
+            return [dx]
+
+        return tape.elementwise(torch.add, mapped.permute(2, 0, 1), self.bias), backward
 
 
 @builtin
@@ -151,6 +218,8 @@ class EnsembleHead(_OnMembers):
         return dict(super()._shape_dependent_params(shapes_in, param_vals, task), out_features=task.output_dim)
 
 
-member_rule(EnsembleScale)(ensemble_rules.record_scale)
-member_rule(BatchEnsembleLinear)(ensemble_rules.record_shared_linear)
-rule(EnsembleLinear)(ensemble_rules.record_own_linears)
+def _record_factor_grad(tape: Tape, spare: Tensor, other: Tensor, grad: Tensor | None) -> None:
+    """The sum over the batch of `spare * other`, which overwrites `spare`."""
+    if grad is not None:
+        tape.call(spare.mul_, other)
+        tape.call(torch.sum, spare, 1, out=grad)

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from torchpipes import params
 from torchpipes.graph.channel import channel_names
@@ -27,9 +28,7 @@ from torchpipes.pipeops.layers.base import (
 )
 from torchpipes.pipeops.layers.padding import FilledLayer, MaskedLayer, MaskedMean
 from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, broadcast_shapes, common_size, valid_axis
-from torchpipes.tape.rules import record_cat, record_sum
-from torchpipes.tape.tape import rule
-from torchpipes.training.steps.convolutions import ANY_LAYOUT
+from torchpipes.tape import Grads, Recorded, Tape, rule
 
 
 class VariadicLayer(PipeOpTorch):
@@ -46,34 +45,54 @@ class VariadicLayer(PipeOpTorch):
 class Sum(torch.nn.Module):
     """Adds its inputs."""
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    takes_any_layout = True
+
+    def forward(self, *inputs: Tensor) -> Tensor:
         return reduce(operator.add, inputs)
+
+    @rule()
+    def record(self, tape: Tape, *xs: Tensor) -> Recorded:
+
+        def share(dy: Tensor, x: Tensor) -> Tensor:
+            if x.shape == dy.shape:
+                return dy
+            return tape.result(x.shape, lambda out: out.copy_(dy.sum_to_size(x.shape)))
+
+        return tape.total(xs), lambda dy, wanted: [share(dy, x) if w else None for x, w in zip(xs, wanted, strict=True)]
 
 
 class Product(torch.nn.Module):
     """Multiplies its inputs."""
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    takes_any_layout = True
+
+    def forward(self, *inputs: Tensor) -> Tensor:
         return reduce(operator.mul, inputs)
 
 
 class Join(torch.nn.Module):
     """Joins its inputs along an axis, or along a new one."""
 
+    takes_any_layout = True
+
     def __init__(self, dim: int, new_axis: bool = False) -> None:
         super().__init__()
         self.dim, self.new_axis = dim, new_axis
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: Tensor) -> Tensor:
         return torch.stack(inputs, self.dim) if self.new_axis else torch.cat(inputs, self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, new_axis={self.new_axis}"
 
+    @rule(applies=lambda layer: not layer.new_axis)
+    def record(self, tape: Tape, *xs: Tensor) -> Recorded:
 
-ANY_LAYOUT.update((Sum, Product, Join))
-rule(Sum)(record_sum)
-rule(Join, applies=lambda layer: not layer.new_axis)(record_cat)
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            parts = zip(dy.split([x.shape[self.dim] for x in xs], self.dim), wanted, strict=True)
+            return [tape.result(part.shape, torch.cat, [part]) if is_wanted else None for part, is_wanted in parts]
+
+        return tape.result(torch.cat(xs, self.dim).shape, torch.cat, xs, self.dim), backward
 
 
 class _Elementwise(VariadicLayer):

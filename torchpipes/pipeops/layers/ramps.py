@@ -1,20 +1,22 @@
 """A first layer for tables: a sum of learned piecewise-linear functions, one for each feature."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from torchpipes import params
 from torchpipes.data.arrays import Array
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, OptionalTask, builtin
-from torchpipes.pipeops.layers.numeric import FittedOnRows, uniform_weights
+from torchpipes.pipeops.layers.numeric import uniform_weights
+from torchpipes.pipeops.layers.piecewise import FittedOnRows
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
-from torchpipes.tape.tape import member_rule
-from torchpipes.training.steps.layer_rules.ramps import record_ramp_linear
+from torchpipes.tape import Grads, Recorded, Tape, new_buffer, rule
 
 _FAR = 1e30
 
@@ -25,11 +27,11 @@ class RampLinear(torch.nn.Module):
     Term `i` is `clamp(x[sources[i]] * slopes[i] + offsets[i], lows[i], highs[i])`.
     """
 
-    sources: torch.Tensor
-    slopes: torch.Tensor
-    offsets: torch.Tensor
-    lows: torch.Tensor
-    highs: torch.Tensor
+    sources: Tensor
+    slopes: Tensor
+    offsets: Tensor
+    lows: Tensor
+    highs: Tensor
 
     def __init__(self, n_features: int, out_features: int, terms: Array) -> None:
         super().__init__()
@@ -40,7 +42,7 @@ class RampLinear(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.ones(n_features))
         self.bias = torch.nn.Parameter(torch.zeros(out_features))
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         terms = input.t().index_select(0, self.sources) * self.slopes.unsqueeze(1) + self.offsets.unsqueeze(1)
         terms = terms.clamp(self.lows.unsqueeze(1), self.highs.unsqueeze(1))
         return torch.addmm(self.bias, terms.t(), self.weight * self.scale.index_select(0, self.sources).unsqueeze(1))
@@ -48,6 +50,44 @@ class RampLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         n_terms, out_features = self.weight.shape
         return f"in_features={len(self.scale)}, out_features={out_features}, n_ramps={n_terms - len(self.scale)}"
+
+    @rule(stacked=True)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        """Terms lie as `(fits, terms, batch)`. The features' factors go on the weights, which saves a gradient."""
+        columns, weight, sources = tape.copy_of(tape.by_fit(x).mT), self.weight, self.sources
+        n_fits, n_features, n_rows = columns.shape
+        slopes, offsets, lows, highs = (one.unsqueeze(-1) for one in (self.slopes, self.offsets, self.lows, self.highs))
+        places = (sources + n_features * torch.arange(n_fits).unsqueeze(1)).flatten()
+        terms = new_buffer((*sources.shape, n_rows))
+        tape.call(torch.index_select, columns.flatten(0, 1), 0, places, out=terms.flatten(0, 1))
+        for kernel, operand in ((terms.mul_, slopes), (terms.add_, offsets), (terms.clamp_, lows)):
+            tape.call(kernel, operand)
+        tape.call(torch.minimum, terms, highs, out=terms)
+        factors = tape.result(sources.shape, torch.gather, self.scale, 1, sources).unsqueeze(-1)
+        scaled = tape.elementwise(torch.mul, weight, factors)
+        y = tape.matmul(terms.mT, scaled)
+        tape.call(y.add_, self.bias.unsqueeze(1))
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dy = tape.by_fit(dy)
+            by_scaled = tape.matmul(terms, dy)
+            if (grad := self.weight.grad) is not None:
+                tape.call(torch.mul, by_scaled, factors, out=grad)
+            if (grad := self.scale.grad) is not None:
+                tape.call(by_scaled.mul_, weight)
+                by_factor = tape.result(sources.shape, torch.sum, by_scaled, -1)
+                tape.call(grad.zero_)
+                tape.call(grad.scatter_add_, 1, sources, by_factor)
+            tape.sum_into(self.bias.grad, 1, dy)
+            if not wanted[0]:
+                return [None]
+            by_term, dx = tape.matmul(scaled, dy.mT), new_buffer(columns.shape)
+            tape.call(lambda: by_term.mul_(slopes * ((terms > lows) & (terms < highs))))
+            tape.call(dx.zero_)
+            tape.call(dx.flatten(0, 1).index_add_, 0, places, by_term.flatten(0, 1))
+            return [tape.copy_of(dx.mT).view(x.shape)]
+
+        return y.flatten(0, 1), backward
 
 
 @builtin
@@ -112,6 +152,3 @@ def _ramps(source: int, distinct: Array, frequencies: Array, count: int, height:
     means = np.array([rise.clip(0, 1) @ frequencies for rise in rises]) / frequencies.sum()
     line = height * np.stack([1 / widths, -starts / widths - means, -means, 1 - means], axis=1)
     return np.column_stack([np.full(len(line), source), line])
-
-
-member_rule(RampLinear)(record_ramp_linear)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
+from torch import Tensor
 
 from torchpipes import params
 from torchpipes.data.lazy_input import LazyInput
@@ -18,9 +19,7 @@ from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
-from torchpipes.tape.tape import member_rule
-from torchpipes.training.steps.layer_rules.attention import record_appended_token
-from torchpipes.training.steps.layer_rules.numeric import record_lookup, record_tokenizer
+from torchpipes.tape import Grads, Recorded, Tape, grad_of, new_buffer, rule
 
 Initialization = Literal["uniform", "normal"]
 _MAX_COPIED_LEVELS = 2**16  # the rule copies the table in each step, and holds the codes as floats
@@ -70,6 +69,12 @@ class _TokenParams(params.Params):
     initialization: Initialization = "uniform"
 
 
+def _with_bias(tape: Tape, bias: Tensor | None, tokens: Tensor) -> Tensor:
+    if bias is not None:
+        tape.call(tokens.add_, bias.unsqueeze(1))
+    return tokens.flatten(0, 1)
+
+
 class NumericTokenizer(torch.nn.Module):
     """Each feature scales a vector of its own."""
 
@@ -78,9 +83,26 @@ class NumericTokenizer(torch.nn.Module):
         self.weight = _token_weights(n_features, d_token, initialization=initialization)
         self.bias = _token_weights(n_features, d_token, initialization=initialization) if bias else None
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         tokens = input.unsqueeze(-1) * self.weight
         return tokens if self.bias is None else tokens + self.bias
+
+    @rule(stacked=True)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        numbers, weight = tape.by_fit(x).unsqueeze(-1), self.weight.unsqueeze(1)
+        y = tape.elementwise(torch.mul, numbers, weight)
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            dy = tape.by_fit(dy)
+            tape.sum_into(self.weight.grad, 1, dy, times=numbers)
+            tape.sum_into(grad_of(self.bias), 1, dy)
+            if not wanted[0]:
+                return [None]
+            return [
+                tape.result(numbers.shape[:-1], torch.sum, tape.elementwise(torch.mul, dy, weight), -1).view(x.shape)
+            ]
+
+        return _with_bias(tape, self.bias, y), backward
 
 
 @builtin
@@ -102,8 +124,8 @@ class TokenizerNum(FloatLayer):
 class CategoricalTokenizer(torch.nn.Module):
     """Each level has a vector, all in one table. A code that is no level has the zero vector."""
 
-    cardinalities: torch.Tensor
-    offsets: torch.Tensor
+    cardinalities: Tensor
+    offsets: Tensor
 
     def __init__(self, cardinalities: Sequence[int], d_token: int, bias: bool, initialization: Initialization) -> None:
         super().__init__()
@@ -114,10 +136,38 @@ class CategoricalTokenizer(torch.nn.Module):
         self.weight = _token_weights(n_vectors, d_token, initialization=initialization)
         self.bias = _token_weights(len(cardinalities), d_token, initialization=initialization) if bias else None
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         is_level = (input >= 0) & (input < self.cardinalities)
         tokens = F.embedding((input + self.offsets) * is_level, self.weight) * is_level.unsqueeze(-1)
         return tokens if self.bias is None else tokens + self.bias
+
+    @rule(stacked=True, applies=lambda layer: len(layer.weight) <= _MAX_COPIED_LEVELS)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        codes, table = tape.by_fit(x), self.weight
+        counts, offsets = (one.unsqueeze(1).float() for one in (self.cardinalities, self.offsets))
+        n_levels, width = table.shape[1:]
+        padded = torch.zeros(tape.n_fits, n_levels + 1, width)  # the last vector is for codes that are no level
+        firsts = torch.arange(tape.n_fits).view(-1, 1, 1) * (n_levels + 1)
+        places, y = torch.empty(codes.shape, dtype=torch.int64), new_buffer((*codes.shape, width))
+        flat_places, flat_padded = places.view(-1), padded.view(-1, width)
+
+        def locate() -> None:
+            places.copy_((codes + offsets).where((codes >= 0) & (codes < counts), n_levels)).add_(firsts)
+
+        tape.call(locate)
+        tape.call(padded[:, :-1].copy_, table)
+        tape.call(torch.index_select, flat_padded, 0, flat_places, out=y.view(-1, width))
+
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            if (grad := self.weight.grad) is not None:
+                totals = new_buffer(flat_padded.shape)
+                tape.call(totals.zero_)
+                tape.call(totals.scatter_add_, 0, flat_places.unsqueeze(1).expand(-1, width), dy.view(-1, width))
+                tape.call(grad.copy_, totals.view(padded.shape)[:, :-1])
+            tape.sum_into(grad_of(self.bias), 1, tape.by_fit(dy))
+            return [None]
+
+        return _with_bias(tape, self.bias, y), backward
 
 
 @builtin
@@ -152,10 +202,6 @@ class TokenizerCateg(PipeOpTorch):
         return [len(column.levels) for column in task.columns.values() if column.is_categorical]
 
 
-member_rule(NumericTokenizer)(record_tokenizer)
-member_rule(CategoricalTokenizer, applies=lambda layer: len(layer.weight) <= _MAX_COPIED_LEVELS)(record_lookup)
-
-
 class AppendedToken(torch.nn.Module):
     """Appends one learned token to each sequence."""
 
@@ -163,11 +209,20 @@ class AppendedToken(torch.nn.Module):
         super().__init__()
         self.weight = _token_weights(d_token, initialization=initialization)
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         return torch.cat([input, self.weight.expand(input.size(0), 1, -1)], dim=1)
 
+    @rule(stacked=True)
+    def record(self, tape: Tape, x: Tensor) -> Recorded:
+        given = tape.by_fit(x)
+        token = self.weight[:, None, None].expand(-1, given.shape[1], 1, -1)
 
-member_rule(AppendedToken)(record_appended_token)
+        def backward(dy: Tensor, wanted: Sequence[bool]) -> Grads:
+            tape.sum_into(self.weight.grad, 1, tape.by_fit(dy)[:, :, -1])
+            return [tape.copy_of(dy[:, :-1]) if wanted[0] else None]
+
+        shape = (*given.shape[:2], x.shape[1] + 1, x.shape[2])
+        return tape.result(shape, torch.cat, [given, token], 2).flatten(0, 1), backward
 
 
 @builtin

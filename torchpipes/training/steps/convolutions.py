@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-# These compute the same in any memory layout, and pass it on.
-ANY_LAYOUT: set[type] = {
+# These compute the same in any memory layout, and pass it on. Our own modules say so with `takes_any_layout`.
+_ANY_LAYOUT = {
     *(nn.Conv2d, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Dropout, nn.Identity),
     *(nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid),
 }
@@ -29,7 +29,7 @@ def image_methods(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
     poolings: dict[nn.Module | None, _Pooling] = {}  # by their layers, and by the ReLUs that they take over
     for node, layer in reversed(layers.items()):
         is_end = type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
-        if is_end or (type(layer) in ANY_LAYOUT and takes_any.issuperset(node.users)):
+        if is_end or (_takes_any_layout(layer) and takes_any.issuperset(node.users)):
             takes_any.add(node)
         if node not in takes_any:
             continue
@@ -46,6 +46,10 @@ def image_methods(network: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
     return methods | {one.layer: one for one in poolings.values() if one.rectifies or one.adds_bias_of is not None}
 
 
+def _takes_any_layout(layer: nn.Module) -> bool:
+    return type(layer) in _ANY_LAYOUT or bool(vars(type(layer)).get("takes_any_layout"))
+
+
 def _convolved(layer: nn.Conv2d, adds_bias: bool, input: Tensor) -> Tensor:
     """oneDNN computes in this order anyway, and pooling is vectorised only in it."""
     weight, bias = layer.weight.to(memory_format=torch.channels_last), layer.bias if adds_bias else None
@@ -58,7 +62,7 @@ def _unchanged(input: Tensor) -> Tensor:
 
 @dataclass
 class _Pooling:
-    """A max pooling, and after it the rising functions that came before, which then have fewer values to work on."""
+    """A max pooling, and after it the preceding bias and ReLU, which are monotone and then get fewer values."""
 
     layer: nn.MaxPool2d
     adds_bias_of: nn.Conv2d | None = None

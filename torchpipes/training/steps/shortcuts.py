@@ -10,8 +10,7 @@ from torchpipes.outputs.loss import Gradient
 from torchpipes.outputs.shape import aligned
 from torchpipes.runtime.internals import is_watched, without_function_modes
 from torchpipes.tape.masks import Masks
-from torchpipes.tape.program import Division, Program
-from torchpipes.tape.tape import Rule
+from torchpipes.tape.program import Program, SplitNetwork
 from torchpipes.training.callback import STEP_STAGES
 from torchpipes.training.context import Context
 from torchpipes.training.steps.adam import DirectAdam
@@ -31,8 +30,8 @@ class Shortcuts:
         self._is_watched = bool(ctx.watched_stages() & STEP_STAGES)
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
         can_divide = gradient is not None and isinstance(ctx.network, torch.fx.GraphModule)
-        self._division = Division(ctx.network) if can_divide else None  # type: ignore[arg-type]
-        self._tail = dict.fromkeys(self._division.tail.values() if self._division else ())
+        self._split = SplitNetwork(ctx.network) if can_divide else None  # type: ignore[arg-type]
+        self._tail = dict.fromkeys(self._split.tail.values() if self._split else ())
         self.replays = bool(self._tail)
         steady = [weight for layer in self._tail for weight in layer.parameters() if weight.requires_grad]
         for weight in () if self._is_watched else steady:
@@ -49,7 +48,7 @@ class Shortcuts:
 
     @property
     def description(self) -> str:
-        n_layers = len(self._division.calls) if self._division else 0
+        n_layers = len(self._split.calls) if self._split else 0
         passes = f"{len(self._tail)} of {n_layers} layers replayed without autograd" if self.replays else "autograd"
         return passes + (", direct Adam" if self.adam else "")
 
@@ -63,9 +62,9 @@ class Shortcuts:
         return self._present_premises() != self._premises
 
     @property
-    def division(self) -> Division:
-        assert self._division is not None
-        return self._division
+    def split(self) -> SplitNetwork:
+        assert self._split is not None
+        return self._split
 
     @property
     def gradient(self) -> Gradient:
@@ -93,18 +92,19 @@ class Shortcuts:
         """The tail's inputs."""
         for weight in self.under_autograd:
             weight.grad = None
-        if not self.division.has_front:
-            return self.division.front(*inputs)
+        if not self.split.has_front:
+            return self.split.front(*inputs)
         with self.substitutes:
-            return self.division.front(*inputs)
+            return self.split.front(*inputs)
 
-    def plan(self, edge: Sequence[Tensor], record: Rule | None = None, n_members: int = 1) -> tuple[Program, Tensor]:
-        """A program for inputs of this size, and the share that each term has in its member's loss."""
-        program, task = Program(self.division, edge, self._masks, record=record), self.ctx.task_train
+    def plan(self, edge: Sequence[Tensor], others: Sequence["Shortcuts"] = ()) -> tuple[Program, Tensor]:
+        """A program for such inputs, also for the `others` of a stack, and each term's share in its fit's loss."""
+        fits, task = [self, *others], self.ctx.task_train
+        program = Program([fit.split for fit in fits], edge, [fit._masks for fit in fits])
         program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
         k = self.gradient.n_members
         n_terms = len(program.output) if self.gradient.has_one_term_a_row else program.output.numel() // k
-        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // n_members) / k)
+        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // len(fits)) / k)
 
     def run(
         self, program: Program, share: Tensor, edge: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torchpipes.origins import is_users_code
-from torchpipes.runtime.hardware import prefers_onednn
-from torchpipes.runtime.internals import is_watched, onednn_linear
+from torchpipes.runtime.internals import is_watched
 from torchpipes.tape.masks import Masks, can_draw
 from torchpipes.training.steps.convolutions import image_methods
 
-_MANY_ROWS, _MANY_CHANNELS = 2**20, 8
+_MANY_CHANNELS = 8
 
 
 class Substitutes:
@@ -29,8 +28,6 @@ class Substitutes:
                 continue
             if type(layer) is nn.Dropout and can_draw(layer.p) and not layer.inplace:
                 self._methods[layer] = partial(_dropout, layer, masks)
-            elif type(layer) is nn.Linear and prefers_onednn(_MANY_ROWS, *layer.weight.shape):
-                self._methods[layer] = partial(_linear, layer)
             elif type(layer) is nn.MaxPool2d and not layer.return_indices:
                 self._methods[layer] = partial(_max_pool, layer)
         self._for_images = image_methods(network)
@@ -77,30 +74,3 @@ class _Relaid(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad.contiguous()
-
-
-def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    is_float32 = input.dtype == layer.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if not (is_float32 and prefers_onednn(input.shape[:-1].numel(), *layer.weight.shape)):
-        return nn.Linear.forward(layer, input)
-    product: Callable[..., Tensor] = _OneDnnLinear.apply
-    rows = product(input.reshape(-1, layer.in_features), layer.weight, layer.bias)
-    return rows.view(*input.shape[:-1], layer.out_features)
-
-
-class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        return onednn_linear(input, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (input, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        # A gradient that is differentiated again, as for a penalty on it, has to pass through autograd.
-        product: Any = nn.functional.linear if torch.is_grad_enabled() else onednn_linear
-        return (
-            product(grad, weight.t(), None) if wanted[0] else None,
-            product(grad.t(), input.t(), None) if wanted[1] else None,
-            grad.sum(0) if wanted[2] else None,
-        )
