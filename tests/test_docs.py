@@ -1,3 +1,6 @@
+import dataclasses
+import doctest
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -6,19 +9,44 @@ import pytest
 
 import torchpipes as tp
 from docs.generate import KEY_TYPES, examples_in, key_types, reference
+from torchpipes.registry import lookups
+from torchpipes.registry.dictionary import Registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if examples_in(page) and page.name != "vision.md"]  # tests/vision runs that one
 
 
+CALLABLES = [name for name in tp.__all__ if callable(getattr(tp, name))]
+
+
 @pytest.fixture(autouse=True)
 def _scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    before = set(tp.mlr_pipeops)
-    yield
-    for key in set(tp.mlr_pipeops) - before:
-        tp.mlr_pipeops.remove(key)
+    for registry in vars(lookups).values():
+        if isinstance(registry, Registry):
+            monkeypatch.setattr(registry, "added", {})
+
+
+def has_own_arguments(public):
+    """Results are dataclasses, which users do not make."""
+    return not inspect.isclass(public) or ("__init__" in vars(public) and not dataclasses.is_dataclass(public))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLABLES if has_own_arguments(getattr(tp, name))])
+def test_a_public_name_documents_its_arguments_and_its_result(name):
+    public = getattr(tp, name)
+    signature, text = inspect.signature(public), inspect.cleandoc(public.__doc__)
+    documented = re.findall(r"\w+", " ".join(re.findall(r"^    ([\w, *]+):", text, re.MULTILINE)))
+    assert set(signature.parameters) <= set(documented)
+    assert inspect.isclass(public) or signature.return_annotation in (None, "None") or "Returns:" in text
+
+
+@pytest.mark.parametrize("name", CALLABLES)
+def test_the_example_of_a_public_name_runs(name):
+    test = doctest.DocTestParser().get_doctest(getattr(tp, name).__doc__, {"tp": tp}, name, None, None)
+    assert any(name in example.source for example in test.examples)
+    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test).failed
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
@@ -40,10 +68,6 @@ def test_the_reference_is_up_to_date():
 
 def test_the_key_types_are_up_to_date():
     assert KEY_TYPES.read_text(encoding="utf-8") == key_types(), "run `make docs`"
-
-
-def test_every_public_name_has_a_docstring():
-    assert [name for name in tp.__all__ if not getattr(tp, name).__doc__] == []
 
 
 def test_the_reference_has_every_op():

@@ -1,3 +1,5 @@
+from .conformance.learners import check_learner as check_learner
+from .conformance.ops import check_pipeop as check_pipeop
 from .data.column import Column as Column
 from .data.lazy.array import LazyTensor as LazyTensor
 from .data.lazy.convert import (
@@ -81,7 +83,6 @@ from .outputs.loss import TorchLoss as TorchLoss
 from .outputs.wrapped import as_torch_loss as as_torch_loss
 from .params import Params as Params, ParamSet as ParamSet, ParamVals as ParamVals
 from .params.tuning import to_tune as to_tune
-from .pipeops.conformance import check_pipeop as check_pipeop
 from .pipeops.custom import pipeop_torch as pipeop_torch
 from .pipeops.layers.activations import GEGLU as GEGLU, ReGLU as ReGLU
 from .pipeops.preprocessing.base import (

@@ -47,7 +47,7 @@ def test_defaults(kind):
 
 
 @pytest.mark.parametrize(("n", "size"), [(40, 32), (2047, 32), (2048, 64), (4096, 128), (20_000, 256)])
-def test_the_default_batch_size_follows_the_rows(n, size):
+def test_the_batch_size_for_follows_the_rows(n, size):
     sizes, callback = watch("on_begin", lambda ctx: ctx.batches.batch_size)
     learner_of(batch_size=None, epochs=0, callbacks=callback).train(task_of(n=n))
     assert sizes == [size]

@@ -19,7 +19,7 @@ REGISTRIES = [
 
 @pytest.fixture(autouse=True)
 def no_user_keys(monkeypatch):
-    monkeypatch.setattr(mlr_pipeops, "_added", {})
+    monkeypatch.setattr(mlr_pipeops, "added", {})
 
 
 @pytest.mark.parametrize(("registry", "lookup", "key"), REGISTRIES, ids=[case[2] for case in REGISTRIES])

@@ -29,7 +29,7 @@ def test_a_view_knows_its_base():
 
 def test_results_that_a_gradient_needs_are_told_from_others():
     x = torch.ones(2, requires_grad=True)
-    assert [internals.is_kept_by_its_maker(y) for y in (x.relu(), x.exp(), x + 1, x)] == [True, True, False, False]
+    assert [internals.is_saved_for_backward(y) for y in (x.relu(), x.exp(), x + 1, x)] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])

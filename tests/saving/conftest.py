@@ -7,4 +7,4 @@ import torchpipes as tp
 def _own_registries(monkeypatch):
     for name in dir(tp):
         if name.startswith(("mlr_", "mlr3torch_")):
-            monkeypatch.setattr(getattr(tp, name), "_added", {})
+            monkeypatch.setattr(getattr(tp, name), "added", {})

@@ -17,7 +17,7 @@ def test_a_step_does_the_same_after_loading(case, tmp_path):
 
 
 def test_a_torchvision_transform_is_saved_by_its_registered_class(tmp_path, monkeypatch):
-    monkeypatch.setattr(tp.mlr_functions, "_added", {})
+    monkeypatch.setattr(tp.mlr_functions, "added", {})
     step = po("preproc_torch", v2.GaussianBlur(3, 0.7), rowwise=True)
     with pytest.raises(tp.SaveError, match=r'add\("GaussianBlur", GaussianBlur\)'):
         tp.save(step, tmp_path / "model.zip")

@@ -292,6 +292,32 @@ class Task:
         blank._columns = {name: column.schema() for name, column in self._columns.items()}
         return blank
 
+    def schema_fields(self) -> dict[str, Any]:
+        """The schema as the arguments of `from_schema_fields`. Their names are part of the saved format."""
+        return {
+            "id": self.id,
+            "features": dict(self.schema().columns),
+            "targets": self.target_names,
+            "weights": self._weights_name,
+            "table": self._table_names,
+            "left_out": self.left_out,
+        }
+
+    @classmethod
+    def from_schema_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """The schema that `schema_fields` describes. No `__init__` runs, since there are no data."""
+        task = object.__new__(cls)
+        task.id, task._columns, task._target_names = fields["id"], fields["features"], fields["targets"]
+        task._weights_name, task._table_names = fields["weights"], fields["table"]
+        task.left_out = fields.get("left_out", ())
+        return task.schema()
+
+    def with_made_up_rows(self, columns: Mapping[str, Column], truth: pd.DataFrame) -> Self:
+        """A schema with these features and targets, which are not checked."""
+        task = self.with_columns(columns)
+        task._set_rows(truth)
+        return task
+
     def conform(self, data: Any) -> Self:
         """A table or another task, read with this task's features, types and classes."""
         if isinstance(data, Task):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -116,6 +116,15 @@ class TaskClassif(Task):
         if len(self.target_names) > 1:
             return torch.from_numpy(numeric_truth(self.truth())).float()
         return torch.from_numpy(self.known_class_codes())
+
+    def schema_fields(self) -> dict[str, Any]:
+        return {**super().schema_fields(), "classes": self.classes, "positive": self.positive_code}
+
+    @classmethod
+    def from_schema_fields(cls, fields: Mapping[str, Any]) -> Self:
+        task = super().from_schema_fields(fields)
+        task._classes, task.positive_code = pd.Index(fields["classes"]), fields["positive"]
+        return task
 
     def strata(self) -> Array:
         return self.class_codes()

@@ -62,6 +62,7 @@ class TuneResult:
         best_params, best_score: The best candidate's values, and its mean score.
         learner: An untrained learner with those values.
         archive: One row a candidate: its values, each measure's mean, `status`, `n_splits`, `seconds`, `step`, `error`.
+        tokens: The searched parameters, with their ranges.
     """
 
     best_params: dict[str, Any]
@@ -70,13 +71,13 @@ class TuneResult:
     archive: pd.DataFrame
     measure: Measure
     seed: int
-    _tokens: dict[str, TuneToken]
+    tokens: dict[str, TuneToken]
 
     def plot(self) -> Figure:
         """The scores in the order of the search, and against each parameter."""
         from torchpipes.evaluation.plots import plot_search
 
-        return plot_search(self.archive, self._tokens, self.measure.id, bool(self.measure.minimize))
+        return plot_search(self.archive, self.tokens, self.measure.id, bool(self.measure.minimize))
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.archive["status"].value_counts().items())

@@ -1,4 +1,4 @@
-"""Making many objects that all stay alive."""
+"""Pausing the garbage collector while a large graph is built."""
 
 import gc
 from collections.abc import Iterator

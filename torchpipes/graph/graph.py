@@ -53,6 +53,11 @@ class Graph(Chainable):
         return MappingProxyType(self._wiring.ops)
 
     @property
+    def numbered_ids(self) -> dict[str, str]:
+        """The default id of each op that got a number, such as `relu` for `relu_1`. Saving keeps and restores it."""
+        return self._wiring.numbered_ids
+
+    @property
     def edges(self) -> list[Edge]:
         return list(self._wiring.edges)
 

@@ -11,7 +11,7 @@ import torch
 from torchpipes.errors import Error, GraphError, TrainingError, advice
 from torchpipes.graph.layer import Layer, Source
 from torchpipes.graph.pipeop import name_the_op
-from torchpipes.runtime.internals import base_of, change_count, is_kept_by_its_maker
+from torchpipes.runtime.internals import base_of, change_count, is_saved_for_backward
 from torchpipes.runtime.modules import tensors_in
 from torchpipes.shapes import Dim, Shape, is_known
 from torchpipes.shapes.dim import substitute
@@ -36,7 +36,7 @@ def checked_forward(
         uses.subtract(layer.sources)
         live = {source: tensor for source, tensor in live.items() if uses[source]}
         module = network.get_submodule(layer.id)
-        for_gradients = [one for one in map(base_of, arguments) if one in read or is_kept_by_its_maker(one)]
+        for_gradients = [one for one in map(base_of, arguments) if one in read or is_saved_for_backward(one)]
         outputs = layer.by_channel(checked_call(layer, module, arguments, needed=[*live.values(), *for_gradients]))
         read |= set(map(base_of, arguments)) - set(map(base_of, outputs.values()))
         for channel, tensor in outputs.items():

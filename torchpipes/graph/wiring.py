@@ -53,7 +53,7 @@ class Wiring:
         self.ops: dict[str, PipeOp] = {}
         self.edges: list[Edge] = []
         self.dag: nx.DiGraph[str] = nx.DiGraph()
-        self._default_ids: dict[str, str] = {}  # what each numbered op was called before
+        self.numbered_ids: dict[str, str] = {}  # what each numbered op was called before
         self._numbering = Numbering()
         self._fed: set[tuple[str, str]] = set()
 
@@ -77,7 +77,7 @@ class Wiring:
             self.ops[id] = op.clone()
             if id != op.id:
                 self.ops[id].suggest_id(id)
-                self._default_ids[id] = op.id
+                self.numbered_ids[id] = op.id
         self.dag.add_nodes_from(ids)
         names = list(ids)
         self._connect([Edge(names[a.position], a.channel.name, names[b.position], b.channel.name) for a, b in links])
@@ -106,7 +106,7 @@ class Wiring:
         order = [other for other in self.ops if other != id]
         order.insert(order.index(before), id)
         self.ops = {other: self.ops[other] for other in order}
-        self._default_ids.pop(id, None)  # numbering it afresh at its new place would rename other ops
+        self.numbered_ids.pop(id, None)  # numbering it afresh at its new place would rename other ops
 
     def end(self, id: str, channel: str | int | None, side: str) -> End:
         """An op's input or output channel, by name or position. None stands for the only one."""
@@ -124,7 +124,7 @@ class Wiring:
         """The present state as a blueprint. Numbered ops get their default ids back, unless renamed."""
         positions = {id: position for position, id in enumerate(self.ops)}
         ops = [op.clone(id=new_id(id)) for id, op in self.ops.items()]
-        for id, default in self._default_ids.items():
+        for id, default in self.numbered_ids.items():
             ops[positions[id]].suggest_id(default)
 
         def port(end: End) -> Port:
@@ -141,7 +141,7 @@ class Wiring:
         """A copy with the same ids and its own ops."""
         twin = Wiring()
         twin.ops = {id: op.clone() for id, op in self.ops.items()}
-        twin._default_ids = dict(self._default_ids)
+        twin.numbered_ids = dict(self.numbered_ids)
         twin.dag.add_nodes_from(self.ops)
         twin._connect(self.edges)
         twin.schedule = self.schedule

@@ -31,7 +31,7 @@ class Registry[T]:
         self._kind = kind  # the name of the class of what it makes
         self._provider = provider  # the module whose import declares the built-in keys
         self._declared: dict[str, Callable[..., T]] = {}
-        self._added: dict[str, Callable[..., T]] = {}
+        self.added: dict[str, Callable[..., T]] = {}  # by the user
 
     def add(self, key: str, factory: Callable[..., T] | T, *, overwrite: bool = False) -> None:
         """Register a class, a function, or an object that each look-up copies.
@@ -44,12 +44,12 @@ class Registry[T]:
             raise RegistryError(f"{key!r} is built in. Choose another key, or pass overwrite=True.")
         if self._kind == "PipeOp" and hasattr(factory, "forward"):
             raise RegistryError(f"A torch module is not an op. Register pipeop_torch({key!r}, ModuleClass).")
-        self._added[key] = _as_factory(factory)
+        self.added[key] = _as_factory(factory)
 
     def remove(self, key: str) -> None:
         """Take back a key that was added. A built-in one that it replaced returns."""
-        if self._added.pop(key, None) is None:
-            raise RegistryError(f"{key!r} was not added to the {self.name}. {suggestion(key, self._added)}")
+        if self.added.pop(key, None) is None:
+            raise RegistryError(f"{key!r} was not added to the {self.name}. {suggestion(key, self.added)}")
 
     def builtin(self, factory: Factory, key: str | None = None) -> Factory:
         """Declare one of the package's own entries. As a class decorator, it uses `default_id`."""
@@ -66,7 +66,7 @@ class Registry[T]:
 
     def keys(self) -> list[str]:
         """All keys, sorted."""
-        return sorted({*self._added, *self._builtins, *self._plugins})
+        return sorted({*self.added, *self._builtins, *self._plugins})
 
     def table(self) -> pd.DataFrame:
         """One row a key: where it comes from, its parameters and what it does."""
@@ -78,7 +78,7 @@ class Registry[T]:
     def __getitem__(self, key: str) -> Callable[..., T]:
         if not isinstance(key, str):
             raise RegistryError(f"A key of the {self.name} is a string, got a {type(key).__name__}.")
-        factory = self._added.get(key) or self._builtins.get(key)
+        factory = self.added.get(key) or self._builtins.get(key)
         if factory is not None:
             return factory
         if key not in self._plugins:
@@ -90,7 +90,7 @@ class Registry[T]:
             raise RegistryError(f"The plug-in {plugin.value!r} for {key!r} fails to load: {error}") from error
 
     def __contains__(self, key: object) -> bool:
-        return key in self._added or key in self._builtins or key in self._plugins
+        return key in self.added or key in self._builtins or key in self._plugins
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -111,7 +111,7 @@ class Registry[T]:
         return {point.name: point for point in entry_points(group=f"torchpipes.{self.name}")}
 
     def _describe(self, key: str) -> tuple[str, str, str, str]:
-        source = "user" if key in self._added else "built-in" if key in self._builtins else "plug-in"
+        source = "user" if key in self.added else "built-in" if key in self._builtins else "plug-in"
         try:
             factory = self[key]
         except RegistryError as error:

@@ -26,8 +26,8 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_kept_by_its_maker(tensor: torch.Tensor) -> bool:
-    """Whether the gradient of the function that gave a tensor is computed from it, as that of relu is."""
+def is_saved_for_backward(tensor: torch.Tensor) -> bool:
+    """Whether autograd has saved this result for the backward pass, as it does for relu."""
     return hasattr(type(tensor.grad_fn), "_saved_result")
 
 
@@ -61,6 +61,15 @@ def fused_adam(group: Mapping[str, Any], weights: Tensors, grads: Tensors, *stat
         amsgrad=group["amsgrad"],
         maximize=group["maximize"],
     )
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, it lists a module that occurs twice under both names."""
+    return dict(module._modules)
+
+
+def n_forward_hooks(module: torch.nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
 def is_watched(module: torch.nn.Module) -> bool:

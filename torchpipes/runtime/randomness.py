@@ -159,7 +159,7 @@ def draws_from_generators[T](function: Callable[[], T], borrowing: Collection[Li
 
 
 class OwnDraws:
-    """Inside a `with` block, torch's generator goes on where the last block left it. For members of a stack."""
+    """Inside a `with` block, torch's generator goes on where the last block left it. For the fits of a stack."""
 
     def __init__(self) -> None:
         self._state = generators().torch.get_state()

@@ -84,7 +84,7 @@ class Family:
 
     def _key_of_a_like_one(self, one: Configurable) -> str | None:
         """The key of a registered object, or of a function that makes one, with this class and these arguments."""
-        for key, factory in self._registry._added.items():
+        for key, factory in self._registry.added.items():
             with suppress(Exception):  # the function may need arguments
                 if not isinstance(factory, type) and type(made := factory()) is type(one) and made.config == one.config:
                     return key

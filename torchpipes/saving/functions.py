@@ -16,7 +16,7 @@ from torchpipes.registry.dictionary import Registry
 from torchpipes.registry.lookups import mlr_functions
 from torchpipes.saving.forms import Fields, Form
 
-mlr_functions.builtin(featureless._constant, "featureless")
+mlr_functions.builtin(featureless.constant_layer, "featureless")
 mlr_functions.builtin(featureless.task_output_shape, "task_output_shape")
 
 

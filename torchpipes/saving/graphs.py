@@ -34,13 +34,13 @@ def _channels_in_ops(op: PipeOp) -> int:
 
 
 def spend_on_copies(op: PipeOp) -> None:
-    """Charge the file for a block's copies. Other ops are paid for by their descriptions."""
+    """Count a block's copies against the limit. Other ops take room in the file, which limits them."""
     current.get().spend("ops", ops_in_copies(op, lambda one: 1 + _channels_in_ops(one)))
 
 
 def _describe_graph(graph: Graph) -> Fields:
     edges = [list(edge) for edge in graph.edges]
-    return {"ops": dict(graph.pipeops), "edges": edges, "numbered": graph._wiring._default_ids}
+    return {"ops": dict(graph.pipeops), "edges": edges, "numbered": graph.numbered_ids}
 
 
 def _restore_graph(ops: dict[str, PipeOp], edges: list[list[str]], numbered: dict[str, str]) -> Graph:
@@ -51,7 +51,7 @@ def _restore_graph(ops: dict[str, PipeOp], edges: list[list[str]], numbered: dic
         graph.add_pipeop(op)
     for source, source_channel, target, target_channel in edges:
         graph.add_edge(source, target, source_channel, target_channel)
-    graph._wiring._default_ids.update(numbered)
+    graph.numbered_ids.update(numbered)
     return graph
 
 

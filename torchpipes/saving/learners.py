@@ -53,11 +53,7 @@ def _restore(
     return learner
 
 
-def _describe_result(result: TuneResult) -> Fields:
-    return {name.removeprefix("_"): value for name, value in record_fields(result).items()}
-
-
 FORMS = [
     Form("learner", Learner, _describe, _restore),
-    Form("tuning_result", TuneResult, _describe_result, lambda tokens, **rest: TuneResult(_tokens=tokens, **rest)),
+    Form("tuning_result", TuneResult, record_fields, TuneResult),
 ]

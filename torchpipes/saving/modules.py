@@ -12,6 +12,7 @@ from torchpipes.graph.weightless import rehearsal
 from torchpipes.origins import is_from_torch
 from torchpipes.params.signature import named_arguments
 from torchpipes.runtime.constructors import constructor_arguments
+from torchpipes.runtime.internals import children_of, n_forward_hooks
 from torchpipes.saving.forms import Fields, Form
 from torchpipes.saving.session import building, current
 
@@ -37,9 +38,9 @@ def put_weights(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
 def _describe(module: torch.nn.Module) -> Fields:
     kind = type(module)
     if kind is torch.nn.Sequential:
-        return {"kind": kind, "children": dict(module._modules)}
+        return {"kind": kind, "children": children_of(module)}
     arguments = constructor_arguments(module) if is_from_torch(kind) else _own_arguments(module)
-    n_hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    n_hooks = n_forward_hooks(module)
     if arguments is None or n_hooks > isinstance(module, LazyModuleMixin):  # a lazy module has one of its own
         raise SaveError(
             f"This {kind.__name__} is a finished module, and does not tell how to make it again. Pass its class, or "

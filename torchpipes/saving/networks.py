@@ -19,6 +19,7 @@ from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.torch_op import PipeOpTorch
 from torchpipes.learners.network import Trained, model_op
 from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.internals import children_of
 from torchpipes.runtime.modules import evaluating, main_output
 from torchpipes.runtime.randomness import seeded
 from torchpipes.saving.forms import Fields, Form
@@ -46,7 +47,7 @@ class _Weights:
 def _describe_trained(trained: Trained) -> Fields:
     model = record_fields(model_op(trained.graph).state)
     network = model.pop("network")
-    is_one_module = not isinstance(network, Network) or network._modules.keys().isdisjoint(trained.graph.pipeops)
+    is_one_module = not isinstance(network, Network) or children_of(network).keys().isdisjoint(trained.graph.pipeops)
     return {**record_fields(trained), "model": model, "one_module": is_one_module, "weights": _Weights(trained)}
 
 

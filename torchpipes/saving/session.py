@@ -23,21 +23,21 @@ _DRAWS = (torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_u
 
 @dataclass
 class Session:
-    """Building must take time and memory in proportion to the file, so stored weights pay for what is built."""
+    """Building must take time and memory in proportion to the file, so the limits grow with the stored weights."""
 
     networks: list[Any] = field(default_factory=list)
     refusal: LoadError | None = None
     _left: dict[str, int] = field(default_factory=_FREE.copy)
 
     def earn(self, weights: Mapping[str, Any]) -> None:
-        """Allow for building the modules that these weights belong to."""
+        """Raise the limits by what the modules of these weights may need."""
         tensors = [one for one in weights.values() if isinstance(one, torch.Tensor)]
         for what, amount in _FOR_EACH_TENSOR.items():
             self._left[what] += amount * len(tensors)
         self._left["bytes"] += _COPIES * sum(tensor.nbytes for tensor in tensors)
 
     def spend(self, what: str, amount: int) -> None:
-        """Raise if the file has not paid for so many more ops, tensors or bytes."""
+        """Raise if the file asks for more ops, tensors or bytes than its size can justify."""
         if amount > self._left[what]:
             self.refusal = LoadError(f"it asks for more {what} than its weights account for")
         if self.refusal is not None:
@@ -62,15 +62,15 @@ def new_session() -> Iterator[Session]:
 def building(*code: object) -> Iterator[None]:
     """A block in which modules are built for stored weights. It leaves the random state alone."""
     try:
-        with rehearsal(*code), _Thrift():
+        with rehearsal(*code), _AllocationLimit():
             yield
     finally:
         if (refusal := current.get().refusal) is not None:  # a layer may have taken it for an error of its own
             raise refusal
 
 
-class _Thrift(TorchFunctionMode):
-    """New tensors are paid for before they exist, and weights that are about to be replaced are not drawn."""
+class _AllocationLimit(TorchFunctionMode):
+    """Counts new tensors against the limits before they exist, and skips initialising weights that will be loaded."""
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -38,46 +38,22 @@ def _restore_column(timezone: Any = None, **known: Any) -> Column:
 
 
 def _describe_task(task: Task) -> Fields:
-    schema, is_builtin = task.schema(), type(task) in _TYPES.values()
-    described: dict[str, Any] = {
-        "type": task.task_type if is_builtin else type(task),
-        "id": task.id,
-        "features": dict(schema.columns),
-        "targets": task.target_names,
-        "weights": task._weights_name,
-        "table": task._table_names,
-        "left_out": task.left_out,
-    }
-    if isinstance(task, TaskClassif):
-        described |= {"classes": task.classes, "positive": task.positive_code}
-    if not is_builtin:  # what the user's class adds
-        usual = {*vars(_restore_task(**described)), *vars(Task)}
-        described["attributes"] = {name: value for name, value in vars(schema).items() if name not in usual}
-    return described
+    fields = task.schema_fields()
+    if type(task) in _TYPES.values():
+        return {"type": task.task_type, **fields}
+    usual = {*vars(type(task).from_schema_fields(fields)), *vars(Task)}
+    added = {name: value for name, value in vars(task.schema()).items() if name not in usual}
+    return {"type": type(task), **fields, "attributes": added}
 
 
-def _restore_task(
-    type: Any,
-    id: str,
-    features: dict[str, Column],
-    targets: list[str],
-    weights: str | None,
-    table: list[str],
-    left_out: tuple[str, ...] = (),
-    classes: Any = None,
-    positive: int = 1,
-    attributes: dict[str, Any] | None = None,
-) -> Task:
+def _restore_task(type: Any, attributes: dict[str, Any] | None = None, **fields: Any) -> Task:
     kind = _TYPES[type] if isinstance(type, str) else type
     if not issubclass(kind, Task):
         raise LoadError(f"it takes {kind.__name__} for a kind of task")
-    task: Task = object.__new__(kind)
-    vars(task).update({name: one for name, one in (attributes or {}).items() if not callable(getattr(kind, name, 0))})
-    task.id, task._target_names, task._weights_name, task._table_names = id, targets, weights, table
-    task._columns, task.left_out = features, left_out
-    if isinstance(task, TaskClassif):
-        task._classes, task.positive_code = pd.Index(classes), positive
-    return task.schema()
+    task: Task = kind.from_schema_fields(fields)
+    added = {name: one for name, one in (attributes or {}).items() if not callable(getattr(kind, name, 0))}
+    vars(task).update(added | vars(task))
+    return task
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +77,7 @@ def stand_in(schema: Task, id: str, outline: Outline) -> Task:
         is_categorical = Column(kind, numbers).is_categorical
         data = np.minimum(codes, n_levels - 1) if is_categorical else numbers
         columns[name] = Column(kind, data, range(n_levels))
-    task = schema.with_columns(columns)
-    task._set_rows(pd.DataFrame(_made_up_truth(schema, numbers, codes), index=codes))
+    task = schema.with_made_up_rows(columns, pd.DataFrame(_made_up_truth(schema, numbers, codes), index=codes))
     assert outline.shape.dtype is not None
     return task.with_input(
         id, _MadeUpInput({name: columns[name] for name in outline.taken}, outline.shape.dtype, outline.shape)

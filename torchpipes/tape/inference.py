@@ -18,11 +18,11 @@ def replayed(network: torch.nn.Module) -> Callable[..., Any]:
     programs: dict[tuple[torch.Size, ...], Program] = {}
 
     def forward(*inputs: Tensor) -> Tensor:
-        edge = split.front(*inputs)
-        key = tuple(tensor.shape for tensor in edge)
+        tail_inputs = split.front(*inputs)
+        key = tuple(tensor.shape for tensor in tail_inputs)
         if key not in programs:
             programs.clear()
-            programs[key] = Program([split], edge, [Masks()], learns=False)
-        return programs[key].run_forward(edge).clone()
+            programs[key] = Program([split], tail_inputs, [Masks()], learns=False)
+        return programs[key].run_forward(tail_inputs).clone()
 
     return forward

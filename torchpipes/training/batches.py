@@ -7,18 +7,18 @@ import torch
 from torchpipes.errors import TrainingError
 from torchpipes.params import ParamVals
 from torchpipes.training.job import Examples
-from torchpipes.training.settings import default_batch_size
+from torchpipes.training.settings import batch_size_for
 
 Update = tuple[torch.Tensor, ...]  # the positions of the rows in each of its batches
 
 _NO_ROWS = "The sampler gave no rows, so an epoch would have no steps."
 
 
-class BatchPlan:
+class Batches:
     """Draws the batches of each epoch, with a generator of its own."""
 
     def __init__(self, examples: Examples, settings: ParamVals, seed: int, needs_two_rows: bool) -> None:
-        self.batch_size: int = settings.batch_size or default_batch_size(len(examples))
+        self.batch_size: int = batch_size_for(settings, len(examples))
         self.generator = torch.Generator().manual_seed(seed)
         self._n_rows = len(examples)
         self._device = examples.target.device

@@ -70,8 +70,8 @@ def write_checkpoint(ctx: Context, folder: Path, identity: Identity, description
     content = {
         "identity": identity,
         "description": description,
-        "began_in_first_release": is_of_first_release(ctx.job.checkpoint),
-        "seed": ctx.job.seed,
+        "began_in_first_release": is_of_first_release(ctx.plan.job.checkpoint),
+        "seed": ctx.plan.job.seed,
         "counters": {name: getattr(ctx, name) for name in _COUNTERS},
         "out_of_patience": ctx.is_out_of_patience,
         "records": ctx.records,
@@ -94,8 +94,8 @@ def write_checkpoint(ctx: Context, folder: Path, identity: Identity, description
 def restore_progress(ctx: Context, checkpoint: Mapping[str, Any]) -> None:
     """Check that a checkpoint is of this fit, and take over its counters and history."""
     found = difference(checkpoint["identity"], identity_of(ctx))
-    found = found or contradiction(checkpoint.get("description", {}), description_of(ctx.job))
-    if ctx.is_distributed:  # the first process wrote it, and the others' functions may read their own rank
+    found = found or contradiction(checkpoint.get("description", {}), description_of(ctx.plan.job))
+    if ctx.plan.is_distributed:  # the first process wrote it, and the others' functions may read their own rank
         found = of_first_process(found)
     if found:
         raise LoadError(f"The checkpoint is of another fit: {found}.")

@@ -21,7 +21,7 @@ from torchpipes.tape.inference import replayed
 from torchpipes.training.context import Context
 from torchpipes.training.streams import Reader, Stream, has_lazy_input
 
-_BATCHES_WORTH_A_PLAN = 8
+_BATCHES_WORTH_A_TAPE = 8
 _ROWS_PER_READ = 16384  # converting columns costs by the call, so several batches are read at once
 
 
@@ -51,7 +51,7 @@ class FittedNetwork:
     held_out: Prediction | None = field(default=None, init=False)  # only on its way to a bag
 
     @classmethod
-    def of(cls, ctx: Context) -> FittedNetwork:
+    def of(cls, ctx: Context, step: str) -> FittedNetwork:
         """What a fit has reached."""
         ctx.network.eval().zero_grad()
         final_epoch = ctx.best.epoch if ctx.best.weights else ctx.epoch
@@ -59,21 +59,21 @@ class FittedNetwork:
         states = {id: callback.state_dict() for id, callback in ctx.callbacks.items()}
         fitted = cls(
             ctx.network,
-            tuple(ctx.job.recipe.input_ids),
-            ctx.decoder,
-            ctx.batch_size_predict,
-            ctx.job.seed,
+            tuple(ctx.plan.job.recipe.input_ids),
+            ctx.plan.decoder,
+            ctx.plan.batch_size_predict,
+            ctx.plan.job.seed,
             ctx.history,
             ctx.best.epoch,
             {name.removeprefix("valid."): score for name, score in final.items() if name.startswith("valid.")},
             {id: state for id, state in states.items() if state is not None},
-            ctx.step_description,
-            ctx.n_threads,
+            step,
+            ctx.plan.n_threads,
         )
         if ctx.held_out:  # moved, since a context lives until the garbage collector runs
             fitted.held_out, ctx.held_out = ctx.held_out.prediction, None
         if ctx.settings.get("calibrate") and ctx.task_valid is not None:
-            calibrator = Calibrator(ctx.task_train, ctx.job.loss, ctx.settings)
+            calibrator = Calibrator(ctx.task_train, ctx.plan.job.loss, ctx.settings)
             fitted.calibrate(calibrator.for_network(fitted.predict(ctx.task_valid)))
         return fitted
 
@@ -104,7 +104,7 @@ class FittedNetwork:
             else self._read(task, device)
         )
         with evaluating(self.network):
-            is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_PLAN * self.batch_size
+            is_long = device.type == "cpu" and task.nrow >= _BATCHES_WORTH_A_TAPE * self.batch_size
             forward = replayed(self.network) if is_long else self.network
             outputs = (self.decoder.one_a_row(task, main_output(forward(*batch))) for batch in batches)
             return self.decoder.decode(task.without_features(), joined_outputs(list(outputs)))

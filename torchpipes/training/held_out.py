@@ -8,21 +8,23 @@ import torch
 
 from torchpipes.data.measures import Measure
 from torchpipes.data.prediction import Prediction
-from torchpipes.data.task import Task
 from torchpipes.errors import ignoring_warnings
+from torchpipes.training.job import Job
 from torchpipes.training.stopping import BestEpoch
 
 
 class HeldOutPrediction:
     """The rows lie in consecutive parts. Each part is predicted by the epoch that is best on the other parts."""
 
-    def __init__(self, task: Task, sizes: Sequence[int], measures: Sequence[Measure], min_delta: float) -> None:
+    def __init__(self, job: Job) -> None:
+        assert job.valid is not None
+        task, sizes, measures = job.valid.task, job.valid_parts, job.settings.measures_valid
         self._part_of_row = np.repeat(np.arange(len(sizes)), sizes)
         self._others = [
             task.without_features().take(np.flatnonzero(self._part_of_row != at)) for at in range(len(sizes))
         ]
-        self._measure = measures[0] if measures else None
-        self._best = [BestEpoch(min_delta, keeps_weights=False) for _ in sizes]
+        self._measure: Measure | None = measures[0] if measures else None
+        self._best = [BestEpoch(job.settings.min_delta, keeps_weights=False) for _ in sizes]
         self.prediction: Prediction | None = None
 
     def observe(

@@ -33,22 +33,22 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 def identity_of(ctx: Context) -> Identity:
     """The settings, the layers and the data of a fit. A cause comes before what it also changes."""
-    job = ctx.job
+    job = ctx.plan.job
     parts = _steering_parts(job)
     values = {
         "seed": job.seed,
         "number of training rows": len(job.train),
         "number of validation rows": len(job.valid or ()),
         "batch_size": ctx.batches.batch_size,
-        "scale_target": ctx.decoder.scale is not None,
+        "scale_target": ctx.plan.decoder.scale is not None,
         **{name: ctx.settings[name] for name in _SETTINGS},
         "list of schedules": [one for one in job.callbacks if one.steers],
         **parts,
         **{f"{name}.{key}": value for name, part in parts.items() for key, value in part.param_vals.items()},
         **dict(_layers(ctx.network)),
         **dict(_layers(ctx.loss_fn, "(loss)") if isinstance(ctx.loss_fn, torch.nn.Module) else ()),
-        **{f"shape of {name}": tuple(weight.shape) for name, weight in ctx.parameters.items()},
-        "number of weight tensors": len(ctx.parameters),
+        **{f"shape of {name}": tuple(weight.shape) for name, weight in ctx.plan.parameters.items()},
+        "number of weight tensors": len(ctx.plan.parameters),
     }
     data = {name: one for name, one in (("training data", job.train), ("validation data", job.valid)) if one}
     return {

@@ -21,7 +21,7 @@ from torchpipes.runtime.processes import gathered
 from torchpipes.runtime.randomness import OwnDraws, seed_for, seeded
 from torchpipes.training.batches import Update
 from torchpipes.training.checkpoints import restore_progress, restore_state
-from torchpipes.training.context import Context
+from torchpipes.training.context import Context, new_fit
 from torchpipes.training.fitted import FittedNetwork, joined_outputs
 from torchpipes.training.job import Examples, Job
 from torchpipes.training.steps.choice import against_stacking, choose_step
@@ -41,9 +41,10 @@ class _Fit:
     """One job's way through the loop. An error ends it, and no other."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        self.ctx = Context(job, device)
+        self.ctx = new_fit(job, device)
         self.step: PlainStep | None = None
         self.error: Exception | None = None
+        self.description = ""  # of its step
 
     @property
     def goes_on(self) -> bool:
@@ -56,10 +57,12 @@ class _Fit:
 
     def settle(self) -> None:
         """Leave the network as an ordinary one, with its best weights."""
-        self.ctx.close_streams()
+        for examples in (self.ctx.plan.train, self.ctx.plan.valid):
+            if examples is not None and examples.stream is not None:
+                examples.stream.close()
         if self.step is not None:
             self.step.release()
-            self.ctx.step_description = self.ctx.step_description or self.step.description
+            self.description = self.description or self.step.description
         self.ctx.best.restore(self.ctx.network)
 
     def __enter__(self) -> None:
@@ -99,7 +102,7 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
         fits = [_Fit(jobs[0], device)] if len(jobs) == 1 else [_stacked_fit(job, device) for job in jobs]
         if len(fits) > 1 and (obstacle := against_stacking(fits[0].ctx)):
             raise TrainingError(obstacle)
-        during_fit.enter_context(using_threads(fits[0].ctx.n_threads))
+        during_fit.enter_context(using_threads(fits[0].ctx.plan.n_threads))
         if jobs[0].settings.step != "plain":
             during_fit.enter_context(flushing_denormals())
         for fit in fits:
@@ -109,13 +112,13 @@ def _run(jobs: Sequence[Job]) -> list[FittedNetwork | Exception]:
             for fit in (fit for fit in fits if fit.error is None):
                 with fit:
                     fit.ctx.fire("on_end")
-                    if fit.ctx.is_distributed:  # no process goes on before the last checkpoint is written
+                    if fit.ctx.plan.is_distributed:  # no process goes on before the last checkpoint is written
                         torch.distributed.barrier()
         except KeyboardInterrupt:
             if len(fits) > 1 or not fits[0].ctx.has_stepped:  # with nothing trained, an earlier model is worth more
                 raise
-            raise Interrupted(FittedNetwork.of(fits[0].ctx)) from None
-    return [fit.error or FittedNetwork.of(fit.ctx) for fit in fits]
+            raise Interrupted(FittedNetwork.of(fits[0].ctx, fits[0].description)) from None
+    return [fit.error or FittedNetwork.of(fit.ctx, fit.description) for fit in fits]
 
 
 def _stacked_fit(job: Job, device: torch.device) -> _Fit:
@@ -130,7 +133,7 @@ def _run_epochs(fits: Sequence[_Fit]) -> None:
     try:
         for fit in fits:
             fit.begin()
-            fit.ctx.step_description = f"stacked: {len(fits)} members" if len(fits) > 1 else ""
+            fit.description = f"stacked: {len(fits)} members" if len(fits) > 1 else ""
         while active := [fit for fit in fits if fit.goes_on]:
             steps: list[Any] = [fit.step for fit in active]
             updates = [_begin_epoch(fit.ctx) for fit in active]
@@ -150,7 +153,7 @@ def _run_epochs(fits: Sequence[_Fit]) -> None:
 
 
 def _begin(ctx: Context) -> None:
-    checkpoint = ctx.job.checkpoint
+    checkpoint = ctx.plan.job.checkpoint
     if checkpoint is not None:
         restore_progress(ctx, checkpoint)
     ctx.fire("on_begin")
@@ -183,15 +186,15 @@ def _finish_epoch(ctx: Context, step: PlainStep, updates: Sequence[Update], n_do
             break
     ctx.last_scores_train = _train_scores(ctx, step, updates)
     ctx.fire("on_before_valid")
-    if _is_evaluated(ctx) and ctx.valid is not None:
-        ctx.last_scores_valid = _validate(ctx, ctx.valid)
+    if _is_evaluated(ctx) and ctx.plan.valid is not None:
+        ctx.last_scores_valid = _validate(ctx, ctx.plan.valid)
         ctx.fire("on_valid_end")
         _follow_best(ctx)
     scores = {"train": ctx.last_scores_train, "valid": ctx.last_scores_valid or {}}
     named = {f"{part}.{id}": score for part, by_id in scores.items() for id, score in by_id.items()}
     ctx.records.append({"epoch": ctx.epoch, **named})
     ctx.fire("on_epoch_end")
-    if ctx.is_distributed:
+    if ctx.plan.is_distributed:
         ctx.terminate = any(gathered(ctx.terminate))
 
 
@@ -215,9 +218,9 @@ def _train_scores(ctx: Context, step: PlainStep, updates: Sequence[Update]) -> d
 
 def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
     measures = ctx.settings.measures_valid
-    by_part = () if measures else ctx.job.valid_parts  # a part's loss comes from batches of its own
+    by_part = () if measures else ctx.plan.job.valid_parts  # a part's loss comes from batches of its own
     parts = torch.arange(len(examples), device=ctx.device).split(by_part or len(examples))
-    batches = [rows for part in parts for rows in part.split(ctx.batch_size_predict)]
+    batches = [rows for part in parts for rows in part.split(ctx.plan.batch_size_predict)]
     examples.announce(batches)
     outputs, losses = [], []
     with evaluating(ctx.network):
@@ -225,18 +228,20 @@ def _validate(ctx: Context, examples: Examples) -> dict[str, float]:
             ctx.batch = examples.batch(rows)
             ctx.fire("on_batch_valid_begin")
             ctx.y_hats = aligned(ctx.network(*ctx.batch.x), examples.task)
-            losses.append((ctx.loss_of(ctx.y_hats, ctx.batch), len(rows)))
+            losses.append((ctx.plan.loss_of(ctx.loss_fn, ctx.y_hats, ctx.batch), len(rows)))
             outputs.append(ctx.y_hat)
             ctx.fire("on_batch_valid_end")
     prediction = _prediction(ctx, examples.task, outputs) if measures or ctx.held_out else None
     if ctx.held_out and prediction:
-        ctx.held_out.observe(ctx.epoch, prediction, batches, lambda some: ctx.overall_loss([losses[at] for at in some]))
-    return {"loss": ctx.overall_loss(losses), **_scores(measures, prediction)}
+        ctx.held_out.observe(
+            ctx.epoch, prediction, batches, lambda some: ctx.plan.overall_loss([losses[at] for at in some])
+        )
+    return {"loss": ctx.plan.overall_loss(losses), **_scores(measures, prediction)}
 
 
 def _prediction(ctx: Context, task: Task, outputs: list[torch.Tensor]) -> Prediction | None:
     output = joined_outputs(outputs)
-    return ctx.decoder.prediction(task, output) if output.isfinite().all() else None
+    return ctx.plan.decoder.prediction(task, output) if output.isfinite().all() else None
 
 
 def _scores(measures: Sequence[Measure], prediction: Prediction | None) -> dict[str, float]:
@@ -250,4 +255,4 @@ def _follow_best(ctx: Context) -> None:
 
 
 def _has_finite_weights(ctx: Context) -> bool:
-    return all(parameter.isfinite().all() for parameter in ctx.parameters.values())
+    return all(parameter.isfinite().all() for parameter in ctx.plan.parameters.values())

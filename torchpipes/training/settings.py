@@ -103,6 +103,6 @@ class TrainingParams(params.Params):
         return self
 
 
-def default_batch_size(n_rows: int) -> int:
-    """The largest power of two from 32 to 256 that leaves 32 batches an epoch."""
-    return next((size for size in (256, 128, 64) if n_rows >= 32 * size), 32)
+def batch_size_for(settings: params.ParamVals, n_rows: int) -> int:
+    """The given one, or the largest power of two from 32 to 256 that leaves 32 batches an epoch."""
+    return settings.batch_size or next((size for size in (256, 128, 64) if n_rows >= 32 * size), 32)

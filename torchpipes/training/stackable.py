@@ -8,15 +8,15 @@ from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.devices import auto_device
 from torchpipes.runtime.randomness import CPU, seeded
-from torchpipes.training.context import Context
+from torchpipes.training.context import new_fit
 from torchpipes.training.job import Job
-from torchpipes.training.settings import default_batch_size
+from torchpipes.training.settings import batch_size_for
 from torchpipes.training.steps.choice import against_stacking
 
 _SHARED_SETTINGS = ("device", "step", "compile", "precision", "accumulate", "sampler", "batch_sampler")
-_MAX_MEMBERS = 32
-_MAX_WORK = 8_000_000  # multiplications in a member's forward pass; with more, one model fills a core
-_MAX_BYTES = 2**29  # of all members' rows, which a stack copies once
+_MAX_FITS = 32
+_MAX_WORK = 8_000_000  # multiplications in a fit's forward pass; with more, one model fills a core
+_MAX_BYTES = 2**29  # of all fits' rows, which a stack copies once
 
 
 @torch_defaults()
@@ -43,7 +43,7 @@ def stack_key(job: Job) -> Hashable:
         job.train.reader is None,
         (job.loss.id, repr(job.loss.param_vals)),
         (job.optimizer.id, optimizer.get("amsgrad"), optimizer.get("param_groups")),
-        settings.batch_size or default_batch_size(len(job.train)),
+        batch_size_for(settings, len(job.train)),
         *(settings[name] for name in _SHARED_SETTINGS),
         *((callback.id, callback.is_passive) for callback in job.callbacks),
     ]
@@ -60,10 +60,10 @@ def stack_limit(job: Job) -> tuple[int, str]:
         if (device := auto_device(job.settings.device)) != CPU:
             return 1, f"the device is {device}"
         with seeded(0, borrowing=needed_by(job)):
-            ctx = Context(job, CPU)
+            ctx = new_fit(job, CPU)
     except Exception:  # each fit will report it
         return 1, "the fit cannot be set up"
-    if ctx.work_per_step > _MAX_WORK:
+    if ctx.plan.work_per_step > _MAX_WORK:
         return 1, "one such network fills a core"
     obstacle = against_stacking(ctx)
-    return (1, obstacle) if obstacle else (min(_MAX_MEMBERS, _MAX_BYTES // max(n_bytes, 1)), "")
+    return (1, obstacle) if obstacle else (min(_MAX_FITS, _MAX_BYTES // max(n_bytes, 1)), "")

@@ -11,7 +11,7 @@ from torchpipes.registry.lookups import mlr_learners, nn, po
 from torchpipes.shapes import Shapes
 
 
-def _constant(task: Task) -> torch.nn.Module:
+def constant_layer(task: Task) -> torch.nn.Module:
     """A linear layer without inputs, which starts at the classes' shares or at the scaled target's mean."""
     layer = torch.nn.Linear(0, task.output_dim)
     if (best := task.output.best_constant(task)) is not None:
@@ -29,7 +29,7 @@ class _Featureless(Preset):
         return task
 
     def _network(self, param_vals: params.ParamVals) -> GraphLike:
-        constant = nn("module", _constant, shapes_out=task_output_shape, id="constant")
+        constant = nn("module", constant_layer, shapes_out=task_output_shape, id="constant")
         return po("select", selector=selector_none()) >> po("torch_ingress_num") >> constant
 
 

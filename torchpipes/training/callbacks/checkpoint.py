@@ -37,7 +37,7 @@ class Checkpoint(TorchCallback):
     def for_fit(self, ctx: "Context") -> Self:
         twin = super().for_fit(ctx)
         # Before any callback runs, which is when a resumed fit compares it.
-        twin._description = (ctx.job.checkpoint or {}).get("description") or description_of(ctx.job)
+        twin._description = (ctx.plan.job.checkpoint or {}).get("description") or description_of(ctx.plan.job)
         return twin
 
     def on_begin(self) -> None:
@@ -59,7 +59,7 @@ class Checkpoint(TorchCallback):
     def on_epoch_end(self) -> None:
         ctx = self.ctx
         if ctx.epoch % self.param_vals.freq == 0 or ctx.epoch == ctx.total_epochs or ctx.terminate:
-            self._description = without_state(self._description, description_of(ctx.job))
+            self._description = without_state(self._description, description_of(ctx.plan.job))
             write_checkpoint(ctx, self._folder, self._identity, self._description)
             for old in checkpoints_in(self._folder)[: -(self.param_vals.keep or 0)]:
                 old.unlink()

@@ -87,15 +87,15 @@ class InitFromData(TorchCallback):
 
     def on_begin(self) -> None:
         ctx = self.ctx
-        if ctx.job.checkpoint is not None:
+        if ctx.plan.job.checkpoint is not None:
             return
-        generator = torch.Generator().manual_seed(seed_for("network", ctx.job.seed, 1))
-        rows = torch.randperm(len(ctx.train), generator=generator)[: self.param_vals.max_rows].to(ctx.device)
+        generator = torch.Generator().manual_seed(seed_for("network", ctx.plan.job.seed, 1))
+        rows = torch.randperm(len(ctx.plan.train), generator=generator)[: self.param_vals.max_rows].to(ctx.device)
         layers = [one for one in ctx.network.modules() if isinstance(one, torch.nn.Linear) and one.weight.requires_grad]
         hooks = [layer.register_forward_pre_hook(partial(_draw_anew, generator)) for layer in layers]
         try:
             with torch.no_grad():
-                ctx.network.eval()(*ctx.train.batch(rows).x)
+                ctx.network.eval()(*ctx.plan.train.batch(rows).x)
             ctx.network.train()
         finally:
             for hook in hooks:

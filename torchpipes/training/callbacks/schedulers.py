@@ -47,7 +47,7 @@ class Scheduler(TorchCallback):
             self.scheduler = self._make(arguments)
         except ValueError as error:
             raise ParamError(f"{self.id}: {error}") from error
-        if self._follows_score and (self.ctx.valid is None or not self._by_epoch):
+        if self._follows_score and (self.ctx.plan.valid is None or not self._by_epoch):
             raise ParamError(f"{self.id} follows each epoch's validation score. Set validate, as in validate=0.2.")
 
     def on_batch_end(self) -> None:

@@ -26,7 +26,7 @@ class Triangle(Scheduler):
 
     def _make(self, arguments: dict[str, Any]) -> Any:
         warmup, total, seconds = arguments["warmup"], arguments["total_steps"], arguments["seconds"]
-        if seconds and self.ctx.is_distributed:
+        if seconds and self.ctx.plan.is_distributed:
             raise ParamError(f"{self.id}: processes that share a fit have no common clock. Leave out the time limit.")
         start = time.monotonic()
 

@@ -18,23 +18,23 @@ _Work = tuple[dict[str, Any], tuple[list[Tensor], ...]]
 class DirectAdam:
     """Works on the optimizer's own groups and state, so schedulers and checkpoints see no difference.
 
-    The `steady` weights keep their gradient's tensor from step to step, so their arguments are listed once.
-    Given `room`, which has `flat_size` zeros, they move there with their gradients and moments until
+    The `persistent` weights keep one gradient tensor for all steps, so the kernel's arguments are listed once.
+    Given a `weight_buffer` of `flat_size` zeros, they move into it with their gradients and moments until
     `release`, and count as one tensor. That rounds the last bit differently, so only stacks do it.
     """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, steady: Collection[Tensor], room: Tensor | None = None
+        self, optimizer: torch.optim.Optimizer, persistent: Collection[Tensor], weight_buffer: Tensor | None = None
     ) -> None:
-        self._optimizer, self._steady, self._room = optimizer, steady, room
+        self._optimizer, self._persistent, self._weight_buffer = optimizer, persistent, weight_buffer
         self._listed: list[tuple[Any, _Work]] = []  # with their step counts as an array
-        self._loose: list[tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]] = []
-        is_steady = set(steady)
+        self._transient: list[tuple[dict[str, Any], list[tuple[Tensor, Tensor]]]] = []
+        is_persistent = set(persistent)
         for group in optimizer.param_groups:
-            if weights := [weight for weight in group["params"] if weight in is_steady]:
+            if weights := [weight for weight in group["params"] if weight in is_persistent]:
                 self._list(group, weights)
-            if loose := [weight for weight in group["params"] if weight not in is_steady]:
-                self._loose.append((group, [(weight, weight.detach()) for weight in loose]))
+            if transient := [weight for weight in group["params"] if weight not in is_persistent]:
+                self._transient.append((group, [(weight, weight.detach()) for weight in transient]))
         note_step(optimizer)
 
     @staticmethod
@@ -53,7 +53,7 @@ class DirectAdam:
         for array, work in self._listed:
             array += 1
             yield work
-        for group, pairs in self._loose:
+        for group, pairs in self._transient:
             rows = [
                 (data, weight.grad, self._state(weight, group)) for weight, data in pairs if weight.grad is not None
             ]
@@ -65,10 +65,12 @@ class DirectAdam:
 
     def release(self) -> None:
         """Give each weight and its state their own memory again."""
-        for weight in self._steady:
+        for weight in self._persistent:
             state = self._optimizer.state[weight]
-            state.update({name: state[name].clone() for name in state if self._room is not None or name == "step"})
-            if self._room is not None:
+            state.update(
+                {name: state[name].clone() for name in state if self._weight_buffer is not None or name == "step"}
+            )
+            if self._weight_buffer is not None:
                 weight.data = weight.data.clone()
 
     def _state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
@@ -84,7 +86,7 @@ class DirectAdam:
         for state, count in zip(states, counts, strict=True):
             state["step"] = count
         tensors = [[weight.detach() for weight in weights], [weight.grad for weight in weights], *_moments(states)]
-        if self._room is None:
+        if self._weight_buffer is None:
             self._listed.append((counts.numpy(), (group, (*tensors, list(counts)))))
             return
         flats, views = zip(*map(self._joined, tensors), strict=True)
@@ -95,10 +97,10 @@ class DirectAdam:
 
     def _joined(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """One buffer with the values of some tensors, if there are any, and a view for each."""
-        if not tensors or self._room is None:
+        if not tensors or self._weight_buffer is None:
             return [], []
         sizes = list(map(_padded_size, tensors))
-        flat, self._room = self._room[: sum(sizes)], self._room[sum(sizes) :]
+        flat, self._weight_buffer = self._weight_buffer[: sum(sizes)], self._weight_buffer[sum(sizes) :]
         parts = zip(flat.split(sizes), tensors, strict=True)
         return [flat], [part[: tensor.numel()].view_as(tensor).copy_(tensor) for part, tensor in parts]
 
@@ -116,7 +118,7 @@ def step_together(optimizers: Sequence[DirectAdam]) -> None:
 
 
 def flat_size(weights: Iterable[Tensor]) -> int:
-    """The room for these weights, their gradients and their moments."""
+    """The length of a buffer for these weights, their gradients and their moments."""
     return (2 + len(_MOMENTS)) * sum(map(_padded_size, weights))
 
 

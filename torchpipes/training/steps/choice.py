@@ -12,7 +12,7 @@ _STREAMED = "lazy tensors are read batch by batch"
 
 def choose_step(ctx: Context) -> PlainStep:
     """The step for a fit whose callbacks have begun."""
-    if ctx.is_distributed and ctx.settings.step != "cuda_graph":
+    if ctx.plan.is_distributed and ctx.settings.step != "cuda_graph":
         return DistributedStep(ctx)
     if ctx.settings.step == "plain":
         return PlainStep(ctx)
@@ -26,32 +26,32 @@ def choose_step(ctx: Context) -> PlainStep:
 
 
 def _against_capturing(ctx: Context) -> str:
-    if ctx.is_distributed:
+    if ctx.plan.is_distributed:
         return "several processes share the fit"
     if ctx.device.type != "cuda":
         return f"the device is {ctx.device}"
-    if ctx.train.stream is not None:
+    if ctx.plan.train.stream is not None:
         return _STREAMED
     settings = ctx.settings
     if settings.accumulate > 1 or settings.batch_sampler or settings.compile or settings.precision != "float32":
         return "accumulate, batch_sampler, compile or precision is set"
     if needs_closure(ctx.optimizer):
-        return f"{ctx.job.optimizer.id} evaluates the loss itself"
+        return f"{ctx.plan.job.optimizer.id} evaluates the loss itself"
     return "a callback may change the network" if ctx.watched_stages() else ""
 
 
 def against_stacking(ctx: Context) -> str:
-    """Why a fit cannot be a member of a stack, or nothing if it can."""
+    """Why a fit cannot join a stack, or nothing if it can."""
     settings = ctx.settings
-    if ctx.is_distributed or ctx.device.type != "cpu" or settings.step != "auto" or settings.compile:
+    if ctx.plan.is_distributed or ctx.device.type != "cpu" or settings.step != "auto" or settings.compile:
         return "only the fast step stacks"
     if settings.sampler or settings.batch_sampler:
         return "a sampler draws the rows"
-    if ctx.train.stream is not None:
+    if ctx.plan.train.stream is not None:
         return _STREAMED
-    if ctx.job.checkpoint is not None:
+    if ctx.plan.job.checkpoint is not None:
         return "the fit resumes"
-    for callback in ctx.job.callbacks:
+    for callback in ctx.plan.job.callbacks:
         if callback.is_writer or not callback.is_passive:
             return f"the callback {callback.id} needs the fit to itself"
     step = FastStep(ctx)

@@ -29,7 +29,7 @@ class DistributedStep(PlainStep):
                 f"The processes must run the same fit, but in one of them {found}. Seed partition(), or pass "
                 "distributed=False for a fit in each."
             )
-        if self._needs_closure or len(ctx.parameters) > len(list(ctx.network.parameters())):
+        if self._needs_closure or len(ctx.plan.parameters) > len(list(ctx.network.parameters())):
             raise TrainingError("Neither L-BFGS nor a loss with weights can be distributed. Pass distributed=False.")
         self._local, self._trainable = self._network, [False] * len(self._weights)
         self._may_skip = any(map(is_users_code, ctx.network.modules()))  # it may leave weights unused
@@ -65,7 +65,7 @@ class DistributedStep(PlainStep):
                 )
         ctx = self.ctx
         # Dropout has to differ among the processes, while callbacks and samplers see one common state.
-        with seeded(seed_for("network", ctx.job.seed, ctx.global_step, self._rank), ctx.device):
+        with seeded(seed_for("network", ctx.plan.job.seed, ctx.global_step, self._rank), ctx.device):
             loss = super()._backward(update, keeps_outputs)
         dist.all_reduce(loss)
         return loss / self._size
@@ -73,4 +73,4 @@ class DistributedStep(PlainStep):
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
         own = self._own(rows)
         undo_averaging = 1 if own is rows else self._size
-        return loss * (self.ctx.share_of(len(own), sum(map(len, update))) * undo_averaging)
+        return loss * (self.ctx.plan.share_of(len(own), sum(map(len, update))) * undo_averaging)

@@ -20,7 +20,7 @@ from torchpipes.training.steps.shortcuts import Shortcuts
 
 _MAX_STEPS_AT_ONCE = 128  # whose rows are gathered, and whose loss is computed, in one call
 _MAX_VALUES_AT_ONCE = 2**18
-_MAX_STALE = 3  # steps in a row; planning anew for each costs more than autograd
+_MAX_STALE = 3  # steps in a row; recording anew for each costs more than autograd
 
 
 class FastStep(PlainStep):
@@ -36,21 +36,21 @@ class FastStep(PlainStep):
         self.masks = Masks()
         self._shortcuts: Shortcuts | None = None
         self._stale_in_a_row = 0
-        settings, data = ctx.settings, ctx.train
+        settings, data = ctx.settings, ctx.plan.train
         is_simple = settings.accumulate == 1 and not settings.batch_sampler and settings.precision == "float32"
-        self._gradient = ctx.job.loss.gradient(ctx.task_train) if is_simple and not self._needs_closure else None
-        per_row = sum(tensor.shape[1:].numel() for tensor in data.inputs) + ctx.outputs_per_row
+        self._gradient = ctx.plan.job.loss.gradient(ctx.task_train) if is_simple and not self._needs_closure else None
+        per_row = sum(tensor.shape[1:].numel() for tensor in data.inputs) + ctx.plan.outputs_per_row
         per_batch = ctx.batches.batch_size * per_row
         self.steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)
 
     def begin_epoch(self, updates: Sequence[Update], keeps_outputs: bool) -> None:
         super().begin_epoch(updates, keeps_outputs)
-        self.masks.restart([self.ctx.job.seed, self.ctx.epoch])
+        self.masks.restart([self.ctx.plan.job.seed, self.ctx.epoch])
         self._pending: list[tuple[Tensor, Tensor, Tensor | None]] = []  # outputs, targets and weights without a loss
-        if self.ctx.loss_fn is not self.ctx.job_loss_fn:
+        if self.ctx.loss_fn is not self.ctx.plan.loss_fn:
             self._stop_replaying()
         shortcuts = self._shortcuts or self.take_shortcuts()
-        can_gather = shortcuts.replays and not self._is_watched and self.ctx.train.stream is None
+        can_gather = shortcuts.replays and not self._is_watched and self.ctx.plan.train.stream is None
         self._feed = self._gathered(updates) if can_gather else None
 
     def __call__(self, update: Update) -> None:
@@ -64,7 +64,7 @@ class FastStep(PlainStep):
 
     def end_epoch(self) -> tuple[float, list[Tensor]]:
         if self._feed is not None and self._watched:
-            self._show(self.ctx.train.batch(self._last_rows))
+            self._show(self.ctx.plan.train.batch(self._last_rows))
         self._settle_losses()
         if self._watched:
             self.release()
@@ -81,10 +81,10 @@ class FastStep(PlainStep):
             self._shortcuts.release()
         self._shortcuts = None
 
-    def take_shortcuts(self, room: Tensor | None = None) -> Shortcuts:
-        """Look at the network anew. `room` is where its weights go if it is in a stack."""
+    def take_shortcuts(self, weight_buffer: Tensor | None = None) -> Shortcuts:
+        """Look at the network anew. `weight_buffer` is where its weights go if it is in a stack."""
         self.release()
-        self._shortcuts = Shortcuts(self.ctx, self.masks, self._gradient, room)
+        self._shortcuts = Shortcuts(self.ctx, self.masks, self._gradient, weight_buffer)
         self.description = f"fast: {self._shortcuts.description}"
         return self._shortcuts
 
@@ -108,7 +108,7 @@ class FastStep(PlainStep):
         is_stale = self._shortcuts is not None and self._shortcuts.are_stale()
         self._stale_in_a_row = (self._stale_in_a_row + 1) * is_stale
         has_other_targets = self.ctx.batch is not batch or change_count(batch.y) > 0
-        if has_other_targets or self.ctx.loss_fn is not self.ctx.job_loss_fn or self._stale_in_a_row > _MAX_STALE:
+        if has_other_targets or self.ctx.loss_fn is not self.ctx.plan.loss_fn or self._stale_in_a_row > _MAX_STALE:
             self._stop_replaying()
         if is_stale:
             self.release()
@@ -138,7 +138,7 @@ class FastStep(PlainStep):
         assert self._gradient is not None
         for start in range(0, len(updates), self.steps_at_once):
             parts = [update[0] for update in updates[start : start + self.steps_at_once]]
-            batch, sizes = self.ctx.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
+            batch, sizes = self.ctx.plan.train.batch(torch.cat(parts)), [rows.shape[0] for rows in parts]
             inputs = zip(*(tensor.split(sizes) for tensor in batch.x), strict=True)
             weights = repeat(None) if batch.weights is None else batch.weights.split(sizes)
             yield from zip(
@@ -155,7 +155,7 @@ class FastStep(PlainStep):
         """Let callbacks read the latest step, as under the plain one."""
         ctx = self.ctx
         ctx.batch, ctx.y_hats = batch, aligned(self._pending[-1][0], ctx.task_train)
-        ctx.loss = ctx.loss_of(ctx.y_hats, batch)
+        ctx.loss = ctx.plan.loss_of(ctx.loss_fn, ctx.y_hats, batch)
 
     def _settle_losses(self) -> None:
         """The gradients need no loss, so it is computed for many steps at once."""
@@ -164,6 +164,6 @@ class FastStep(PlainStep):
         outputs, targets, weights = zip(*self._pending, strict=True)
         output, target = torch.cat(outputs), torch.cat(targets)
         batch = Batch((), target, None if weights[0] is None else torch.cat(weights), target[:0])
-        self._losses.append((self.ctx.loss_of(output, batch, self.ctx.job_loss_fn), len(output)))
+        self._losses.append((self.ctx.plan.loss_of(self.ctx.plan.loss_fn, output, batch), len(output)))
         self._outputs += [output] if self._keeps_outputs else []
         self._pending.clear()

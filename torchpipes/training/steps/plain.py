@@ -33,7 +33,7 @@ class PlainStep:
         """Prepare for an epoch's updates."""
         if self._watched:
             self._weights = self.ctx.weights()
-        self.ctx.train.announce((self._own(rows) for update in updates for rows in update), self.ctx.epoch)
+        self.ctx.plan.train.announce((self._own(rows) for update in updates for rows in update), self.ctx.epoch)
         self._losses: list[tuple[torch.Tensor, int]] = []
         self._outputs: list[torch.Tensor] = []
         self._keeps_outputs = keeps_outputs
@@ -52,7 +52,7 @@ class PlainStep:
 
     def end_epoch(self) -> tuple[float, list[torch.Tensor]]:
         """The epoch's loss, and the outputs for its rows if they were to be kept."""
-        return self.ctx.overall_loss(self._losses), self._outputs
+        return self.ctx.plan.overall_loss(self._losses), self._outputs
 
     def release(self) -> None:
         """Leave the network and the optimizer as ordinary ones."""
@@ -62,7 +62,7 @@ class PlainStep:
         return rows
 
     def _batch(self, rows: torch.Tensor) -> Batch:
-        return self.ctx.train.batch(rows)
+        return self.ctx.plan.train.batch(rows)
 
     def _learn_from(self, update: Update) -> None:
         self.ctx.loss = self._backward(update, self._keeps_outputs)
@@ -77,7 +77,7 @@ class PlainStep:
             # The first batch is the one that callbacks saw, and may have replaced.
             batch = ctx.batch = self._batch(rows) if number or ctx.batch is None else ctx.batch
             ctx.y_hats = aligned(self._forward(batch), ctx.task_train)
-            loss = self._scaled(ctx.loss_of(ctx.y_hats, batch), rows, update)
+            loss = self._scaled(ctx.plan.loss_of(ctx.loss_fn, ctx.y_hats, batch), rows, update)
             if loss.requires_grad:  # not so while all weights are frozen
                 loss.backward()
             losses.append(loss.detach())
@@ -94,7 +94,7 @@ class PlainStep:
 
     def _scaled(self, loss: torch.Tensor, rows: torch.Tensor, update: Update) -> torch.Tensor:
         """A batch's loss as its part of the update's."""
-        return loss if len(update) == 1 else loss * self.ctx.share_of(len(rows), sum(map(len, update)))
+        return loss if len(update) == 1 else loss * self.ctx.plan.share_of(len(rows), sum(map(len, update)))
 
     def _update(self, update: Update) -> None:
         self.clip()

@@ -25,7 +25,9 @@ class Shortcuts:
     If callbacks watch the steps, nothing that they can see is shared or stays replaced between passes.
     """
 
-    def __init__(self, ctx: Context, masks: Masks, gradient: Gradient | None, room: Tensor | None = None) -> None:
+    def __init__(
+        self, ctx: Context, masks: Masks, gradient: Gradient | None, weight_buffer: Tensor | None = None
+    ) -> None:
         self.ctx, self._masks, self._gradient = ctx, masks, gradient
         self._is_watched = bool(ctx.watched_stages() & STEP_STAGES)
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
@@ -33,18 +35,18 @@ class Shortcuts:
         self._split = SplitNetwork(ctx.network) if can_divide else None  # type: ignore[arg-type]
         self._tail = dict.fromkeys(self._split.tail.values() if self._split else ())
         self.replays = bool(self._tail)
-        steady = [weight for layer in self._tail for weight in layer.parameters() if weight.requires_grad]
-        for weight in () if self._is_watched else steady:
+        persistent = [weight for layer in self._tail for weight in layer.parameters() if weight.requires_grad]
+        for weight in () if self._is_watched else persistent:
             weight.grad = torch.zeros_like(weight)
         self.adam = None
         if DirectAdam.suits(ctx.optimizer):
-            self.adam = DirectAdam(ctx.optimizer, [] if self._is_watched else steady, room)
+            self.adam = DirectAdam(ctx.optimizer, [] if self._is_watched else persistent, weight_buffer)
         self._grads: dict[Tensor, Any] = {
-            weight: torch.zeros_like(weight) if self._is_watched else weight.grad for weight in steady
+            weight: torch.zeros_like(weight) if self._is_watched else weight.grad for weight in persistent
         }
         self.under_autograd = [weight for weight in ctx.weights() if weight not in self._grads]
         self.substitutes = Substitutes(ctx.network, masks, but=self._tail)
-        self._premises = self._present_premises()
+        self._assumptions = self._present_assumptions()
 
     @property
     def description(self) -> str:
@@ -58,8 +60,8 @@ class Shortcuts:
             self.adam.release()
 
     def are_stale(self) -> bool:
-        """Whether someone changed what the shortcuts rest on."""
-        return self._present_premises() != self._premises
+        """Whether someone changed anything that the shortcuts assume."""
+        return self._present_assumptions() != self._assumptions
 
     @property
     def split(self) -> SplitNetwork:
@@ -73,16 +75,16 @@ class Shortcuts:
 
     def replay(self, inputs: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None) -> Tensor:
         """Give all weights their gradients for a batch, and return the network's output."""
-        edge = self.run_front(inputs)
-        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
-        if self._is_watched:  # a plan looks for the gradients' buffers here
+        tail_inputs = self.run_front(inputs)
+        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in tail_inputs])
+        if self._is_watched:  # a rule looks for the gradients' buffers here
             for weight, buffer in self._grads.items():
                 weight.grad = buffer
         if key not in self._programs:
             if len(self._programs) == _MAX_PROGRAMS:
                 self._programs.clear()
-            self._programs[key] = self.plan(edge)
-        output = self.run(*self._programs[key], edge, encoded_target, weights)
+            self._programs[key] = self.program_for(tail_inputs)
+        output = self.run(*self._programs[key], tail_inputs, encoded_target, weights)
         if self._is_watched:
             for weight, buffer in self._grads.items():
                 weight.grad = buffer.clone()
@@ -97,21 +99,26 @@ class Shortcuts:
         with self.substitutes:
             return self.split.front(*inputs)
 
-    def plan(self, edge: Sequence[Tensor], others: Sequence["Shortcuts"] = ()) -> tuple[Program, Tensor]:
+    def program_for(self, tail_inputs: Sequence[Tensor], others: Sequence["Shortcuts"] = ()) -> tuple[Program, Tensor]:
         """A program for such inputs, also for the `others` of a stack, and each term's share in its fit's loss."""
         fits, task = [self, *others], self.ctx.task_train
-        program = Program([fit.split for fit in fits], edge, [fit._masks for fit in fits])
+        program = Program([fit.split for fit in fits], tail_inputs, [fit._masks for fit in fits])
         program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
         k = self.gradient.n_members
         n_terms = len(program.output) if self.gradient.has_one_term_a_row else program.output.numel() // k
-        return program, program.output.new_tensor(self.ctx.share_of(1, n_terms // len(fits)) / k)
+        return program, program.output.new_tensor(self.ctx.plan.share_of(1, n_terms // len(fits)) / k)
 
     def run(
-        self, program: Program, share: Tensor, edge: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None
+        self,
+        program: Program,
+        share: Tensor,
+        tail_inputs: Sequence[Tensor],
+        encoded_target: Tensor,
+        weights: Tensor | None,
     ) -> Tensor:
         """The tail's passes, and the front's backward pass. Returns the output."""
         with without_function_modes():
-            by_output = self.gradient.of(program.run_forward(edge), encoded_target)
+            by_output = self.gradient.of(program.run_forward(tail_inputs), encoded_target)
             if weights is not None:
                 by_output.mul_(weights.view(-1, *[1] * (by_output.ndim - 1)))
             torch.mul(by_output, share, out=program.output_grad)
@@ -120,10 +127,10 @@ class Shortcuts:
             output = program.output.clone()
         if program.input_grads:
             grads = [grad.clone() for grad in program.input_grads.values()]  # autograd may keep what it is given
-            torch.autograd.backward([edge[position] for position in program.input_grads], grads)
+            torch.autograd.backward([tail_inputs[position] for position in program.input_grads], grads)
         return output
 
-    def _present_premises(self) -> list[Any]:
+    def _present_assumptions(self) -> list[Any]:
         network, optimizer = self.ctx.network, self.ctx.optimizer
         return [
             (network, is_watched(network), list(network.modules())),

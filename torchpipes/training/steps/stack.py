@@ -22,11 +22,11 @@ class Stack:
 
     def __init__(self, fits: Sequence[FastStep]) -> None:
         self.fits = list(fits)
-        rows = torch.zeros(len(fits), flat_size(fits[0].ctx.parameters.values()), dtype=torch.float32)
+        rows = torch.zeros(len(fits), flat_size(fits[0].ctx.plan.parameters.values()), dtype=torch.float32)
         self._shortcuts = [fit.take_shortcuts(row) for fit, row in zip(fits, rows, strict=True)]
         self._programs: dict[Any, tuple[Program, Tensor]] = {}
-        ctx, parts = fits[0].ctx, [fit.ctx.train for fit in fits]
-        self._row_losses = ctx.job.loss.generate(ctx.task_train, per_row=True)
+        ctx, parts = fits[0].ctx, [fit.ctx.plan.train for fit in fits]
+        self._row_losses = ctx.plan.job.loss.generate(ctx.task_train, per_row=True)
         self._first_rows = torch.tensor([0, *map(len, parts[:-1])]).cumsum(0).unsqueeze(1)
         self._examples = Examples(
             ctx.task_train,
@@ -60,17 +60,17 @@ class Stack:
         output = torch.cat([self._step(*given) for given in zip(inputs, encoded_targets, weights, strict=True)])
         terms = self._row_losses(output, batch.y).view(len(output), -1)
         terms = (terms if batch.weights is None else terms * batch.weights).unflatten(0, by_fit)
-        losses = terms.sum((0, 2, 3)) * self.fits[0].ctx.share_of(1, terms.numel() // n_fits)
+        losses = terms.sum((0, 2, 3)) * self.fits[0].ctx.plan.share_of(1, terms.numel() // n_fits)
         for fit, loss, own in zip(self.fits, losses, output.unflatten(0, by_fit).unbind(1), strict=True):
             fit.note(loss, own)
 
     def _step(self, inputs: Sequence[Tensor], encoded_target: Tensor, weights: Tensor | None) -> Tensor:
         first = self._shortcuts[0]
-        edge = self._fronts(inputs) if first.split.has_front else first.split.front(*inputs)
-        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in edge])
+        tail_inputs = self._fronts(inputs) if first.split.has_front else first.split.front(*inputs)
+        key = tuple([(tensor.shape, tensor.requires_grad) for tensor in tail_inputs])
         if key not in self._programs:
-            self._programs[key] = first.plan(edge, self._shortcuts[1:])
-        output = first.run(*self._programs[key], edge, encoded_target, weights)
+            self._programs[key] = first.program_for(tail_inputs, self._shortcuts[1:])
+        output = first.run(*self._programs[key], tail_inputs, encoded_target, weights)
         for fit in self.fits:
             fit.clip()
         step_together([shortcuts.adam for shortcuts in self._shortcuts if shortcuts.adam])
@@ -81,13 +81,13 @@ class Stack:
 
     def _fronts(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         own_inputs = zip(*(tensor.chunk(len(self.fits)) for tensor in inputs), strict=True)
-        edges = []
+        by_fit = []
         for shortcuts, own in zip(self._shortcuts, own_inputs, strict=True):
             with shortcuts.ctx.draws:
-                edges.append(shortcuts.run_front(own))
-        if any([part.shape for part in edge] != [part.shape for part in edges[0]] for edge in edges):
+                by_fit.append(shortcuts.run_front(own))
+        if any([part.shape for part in tail_inputs] != [part.shape for part in by_fit[0]] for tail_inputs in by_fit):
             raise ValueError("a layer's output size differs among the fits")
-        return [torch.cat(parts) for parts in zip(*edges, strict=True)]
+        return [torch.cat(parts) for parts in zip(*by_fit, strict=True)]
 
 
 def shared_steps(updates: Sequence[Sequence[Update]]) -> int:

@@ -1,22 +1,18 @@
-"""`check_pipeop`: does a layer op behave as it declares?"""
+"""Does a layer op behave as it declares?"""
 
-import copy
 import itertools
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 
+from torchpipes.conformance.trials import copies
 from torchpipes.data.task import Task
 from torchpipes.errors import GraphError, ShapeError, TrainingError
-from torchpipes.graph.graph import Graph, GraphLike, as_graph
+from torchpipes.graph.graph import Graph
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.tracing import example_tensor
 from torchpipes.graph.weightless import dtype_guesses
-from torchpipes.runtime.borrowing import needed_by
-from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Shape, is_known
 from torchpipes.shapes.dim import BatchSymbol
@@ -26,29 +22,20 @@ _N_PASSES = 3
 _BATCH_SIZES = (3, 2, 5)
 
 
-def check_pipeop(op: GraphLike, shapes_in: Any, task: Task | None = None) -> None:
-    """Raise a `torchpipes.Error` unless a layer op, or a graph of them, is sound for these shapes.
-
-    Its declared shapes must match real forward passes, in which each unknown size takes different
-    values, and eval mode also gets a single row. Gradients must reach every weight and input, eval
-    mode must be deterministic, inputs must be left unchanged, and a copy and a pickled copy must
-    build the same module.
-    """
-    graph = as_graph(op)
-    name = ", ".join(graph.ids()[:3])
-    with torch_defaults(), seeded(0, borrowing=needed_by(graph)):
-        recipe = graph.recipe(shapes_in, task)
-        accepted = itertools.islice(_accepted_shapes(graph, recipe, task, _BATCH_SIZES), _N_PASSES)
-        examples = [_runnable(name, recipe, shapes) for shapes in accepted]
-        if not examples:
-            raise ShapeError(f"{name}: no values for the unknown sizes were found that the op accepts. State them.")
-        for inputs in examples:
-            _check_pass(name, recipe, inputs)
-        for shapes in itertools.islice(_accepted_shapes(graph, recipe, task, [1]), 1):
-            one_row = _example(shapes, [tensor.dtype for tensor in examples[0]])
-            recipe.checked_forward(recipe.build().eval(), one_row)
-        for twin in _copies(name, graph):
-            _check_copy(name, recipe, twin.recipe(shapes_in, task), examples[0])
+def check_layers(name: str, graph: Graph, shapes_in: Any, task: Task | None) -> None:
+    """See `check_pipeop`."""
+    recipe = graph.recipe(shapes_in, task)
+    accepted = itertools.islice(_accepted_shapes(graph, recipe, task, _BATCH_SIZES), _N_PASSES)
+    examples = [_runnable(name, recipe, shapes) for shapes in accepted]
+    if not examples:
+        raise ShapeError(f"{name}: no values for the unknown sizes were found that the op accepts. State them.")
+    for inputs in examples:
+        _check_pass(name, recipe, inputs)
+    for shapes in itertools.islice(_accepted_shapes(graph, recipe, task, [1]), 1):
+        one_row = _example(shapes, [tensor.dtype for tensor in examples[0]])
+        recipe.checked_forward(recipe.build().eval(), one_row)
+    for twin in copies(name, graph):
+        _check_copy(name, recipe, twin.recipe(shapes_in, task), examples[0])
 
 
 def _accepted_shapes(graph: Graph, recipe: Recipe, task: Task | None, batches: Sequence[int]) -> Iterator[list[Shape]]:
@@ -116,13 +103,6 @@ def _check_pass(name: str, recipe: Recipe, inputs: list[torch.Tensor]) -> None:
     network.eval()
     if not _equal(*(recipe.checked_forward(network, inputs) for _ in range(2))):
         raise GraphError(f"{name}: two passes in eval mode differ. Draw random numbers only if self.training.")
-
-
-def _copies(name: str, graph: Graph) -> list[Graph]:
-    try:
-        return [graph.clone(), copy.deepcopy(graph), pickle.loads(cloudpickle.dumps(graph))]
-    except Exception as error:
-        raise GraphError(f"{name}: the op cannot be copied or pickled: {error}") from error
 
 
 def _check_copy(name: str, recipe: Recipe, twin: Recipe, inputs: list[torch.Tensor]) -> None:

@@ -1,0 +1,104 @@
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import RandomForestClassifier
+
+import torchpipes as tp
+from torchpipes import lrn, nn, po, ppl
+
+SMALL = {"epochs": 1, "neurons": 8, "d_block": 8, "d_token": 8, "k": 2, "n_members": 2, "n_blocks": 1, "n_layers": 1}
+FOR_TABLES = [key for key in tp.mlr_learners if "pretrained" not in tp.mlr_learners[key].argument_names()]
+
+
+class Shallow(torch.nn.Linear):
+    def __init__(self, task):
+        super().__init__(task.n_features, task.output_dim)
+
+
+def small(key):
+    learner = lrn(key, *[Shallow] * key.endswith("module"))
+    return learner.configure({name: value for name, value in SMALL.items() if name in learner.param_set})
+
+
+@pytest.mark.parametrize("key", FOR_TABLES)
+def test_every_builtin_learner_passes(key):
+    learner = small(key)
+    tp.check_learner(learner, saves=not key.endswith("module"))
+    assert not learner.is_trained
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ppl("robustify") >> po("torch_ingress_num") >> nn("head") >> po("torch_model", epochs=1),
+        lambda: tp.bagging(small("regr.mlp"), 2),
+        lambda: tp.auto_tuner(small("classif.mlp"), "holdout", n_evals=1),
+        lambda: RandomForestClassifier(2),
+    ],
+    ids=["graph", "bag", "tuned", "estimator"],
+)
+def test_every_other_kind_passes(make):
+    tp.check_learner(make())
+
+
+class Mean(tp.Learner):
+    task_types = ("regr",)
+
+    class State(NamedTuple):
+        schema: tp.Task
+        mean: float
+
+    def _fit(self, task, seed):
+        return self.State(task.schema(), float(task.truth().mean()))
+
+    def _predict(self, task):
+        return tp.PredictionRegr(task, self.state.mean + self.offsets(task).reshape(-1, 1))
+
+    def offsets(self, task):
+        return np.zeros(task.nrow)
+
+
+def faulty(**members):
+    return type("Faulty", (Mean,), members)()
+
+
+def remembering(self, task, seed):
+    type(self).last = task.truth().mean()
+    return self.State(task.schema(), 0.0)
+
+
+@pytest.mark.parametrize(
+    ("learner", "message"),
+    [
+        (faulty(offsets=lambda self, task: np.arange(task.nrow)), "among other rows"),
+        (faulty(offsets=lambda self, task: np.full(task.nrow, task.has_truth)), "without the target"),
+        (faulty(offsets=lambda self, task: np.full(task.nrow, np.nan)), "not finite"),
+        (faulty(offsets=lambda self, task: np.zeros(1)), "once for each row"),
+        (faulty(_fit=lambda self, task, seed: self.State(task, 0.0)), "holds the training rows"),
+        (
+            faulty(_fit=lambda self, task, seed: self.State(task.schema(), np.random.default_rng().random())),
+            "same seed",
+        ),
+        (faulty(_fit=remembering, offsets=lambda self, task: np.full(task.nrow, self.last)), "a copy has trained"),
+        (faulty(_fit=lambda self, task, seed: Mean._fit(self.configure(seed=2), task, seed)), "changes its parameters"),
+        (faulty(_fit=lambda self, task, seed: 0.0), "named tuple State"),
+        (faulty(Params=tp.Params), "Derive its Params"),
+        (faulty(task_types=("surv",)), "Pass task="),
+        (Mean(), "needs a key"),
+    ],
+)
+def test_a_fault_is_named(learner, message):
+    with pytest.raises(tp.Error, match=message):
+        tp.check_learner(learner)
+
+
+def test_a_new_kind_of_learner_bags_and_goes_into_scikit_learn():
+    task = tp.tsk("diabetes")
+    bag = tp.bagging(Mean(), 2).train(task)
+    assert bag.predict(task).response.iloc[0] == pytest.approx(task.truth().mean())
+    assert not hasattr(bag, "history")
+    assert tp.as_sklearn(Mean()).fit([[1], [2]], [3, 5]).predict([[9]]) == [4]
+    with pytest.raises(tp.DataError, match="not for 'classif' tasks"):
+        Mean().train(tp.tsk("iris"))
