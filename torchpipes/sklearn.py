@@ -115,6 +115,15 @@ class LearnerClassifier(ClassifierMixin, _LearnerEstimator):  # type: ignore[mis
     Attributes:
         learner_: The trained learner, with its `network` and `history`.
         classes_: The labels, in the order of `predict_proba`'s columns.
+
+    Args:
+        learner: An untrained learner, of which `fit` trains a copy.
+        random_state: If set, it takes the place of the learner's `seed`.
+
+    Example:
+        >>> estimator = tp.LearnerClassifier(tp.lrn("classif.mlp", epochs=1))
+        >>> estimator.fit([[0], [1], [2]], ["a", "b", "b"]).classes_.tolist()
+        ['a', 'b']
     """
 
     def predict(self, X: Any) -> Array:
@@ -150,6 +159,15 @@ class LearnerRegressor(RegressorMixin, _LearnerEstimator):  # type: ignore[misc]
 
     Attributes:
         learner_: The trained learner, with its `network` and `history`.
+
+    Args:
+        learner: An untrained learner, of which `fit` trains a copy.
+        random_state: If set, it takes the place of the learner's `seed`.
+
+    Example:
+        >>> estimator = tp.LearnerRegressor(tp.lrn("regr.mlp", epochs=1))
+        >>> estimator.fit([[0], [1], [2]], [5, 7, 9]).predict([[3]]).shape
+        (1,)
     """
 
     def predict(self, X: Any) -> Array:
@@ -180,6 +198,13 @@ def as_sklearn(
         learner: A learner, its key, or a graph that ends in a model op.
         task_type: Needed only if the learner is for any kind of task, as with `po("torch_model")`.
         values: Parameter values.
+
+    Returns:
+        A classifier or a regressor, for pipelines, searches and all else that takes one.
+
+    Example:
+        >>> tp.as_sklearn("classif.mlp", opt__lr=0.01).get_params()["opt__lr"]
+        0.01
     """
     learner = to_learner(learner)
     kinds = {"classif": LearnerClassifier, "regr": LearnerRegressor}

@@ -38,6 +38,12 @@ class ImportanceResult:
     Attributes:
         repeats: One row a feature, and one column for each shuffle.
         baseline: The score on the rows as they are.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", epochs=1).train(tp.tsk("iris"))
+        >>> found: tp.ImportanceResult = tp.permutation_importance(learner, tp.tsk("iris"), n_repeats=2)
+        >>> list(found.table), found.repeats.shape
+        (['importance', 'std'], (4, 2))
     """
 
     repeats: pd.DataFrame
@@ -91,10 +97,21 @@ def permutation_importance(
     """Shuffle each of a task's columns in turn, before all preprocessing, and score a trained learner.
 
     Args:
+        learner: A trained learner.
+        task: The data, with their target.
         measure: A measure, its key or a metric function. By default, the task's.
         row_ids: The rows to score on, best held-out ones. By default, all.
         features: Names, or named groups of columns that are shuffled together. By default, each feature.
         n_repeats: How often each is shuffled.
+        seed, n_jobs: As for `resample`.
+
+    Returns:
+        How much worse the score gets for each feature, as a table and a plot.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", epochs=1).train(tp.tsk("iris"))
+        >>> len(tp.permutation_importance(learner, tp.tsk("iris"), n_repeats=1).table)
+        4
     """
     from sklearn import dummy, inspection
 

@@ -30,12 +30,22 @@ def resample(
     """Train a copy of the learner on each split, and predict its test rows.
 
     Args:
+        task: The rows to split.
         learner: A learner or its key, a graph that ends in a model op, or a scikit-learn estimator.
+        resampling: The way to split, such as `rsmp("cv", folds=5)`, or its key.
         seed: Fixes the splits, and gives each fit a seed unless the learner has one.
         n_jobs: The number of joblib workers; -1 takes all.
         stack: Train fits of the same structure as one model, where that pays.
         store_models: Keep the trained learners, as `result.learners`.
         progress: By default a bar on long runs in a terminal or notebook.
+
+    Returns:
+        The predictions and scores of all splits. A fit that fails has its error there, and the score NaN.
+
+    Example:
+        >>> result = tp.resample(tp.tsk("iris"), tp.lrn("classif.mlp", epochs=1), tp.rsmp("cv", folds=3))
+        >>> result.score("classif.acc")["iteration"].tolist()
+        [0, 1, 2]
     """
     require_task(task)
     [result] = _resample_all([task], [learner], resampling, seed, Runner(n_jobs, stack, progress, store_models))
@@ -53,7 +63,20 @@ def benchmark(
     store_models: bool = False,
     progress: bool | None = None,
 ) -> BenchmarkResult:
-    """Resample each learner on each task, all learners on the same splits. The options are those of `resample`."""
+    """Resample each learner on each task, all learners on the same splits.
+
+    Args:
+        tasks, learners: One or a list of each, with distinct ids.
+        resampling, seed, n_jobs, stack, store_models, progress: As for `resample`.
+
+    Returns:
+        A `ResampleResult` for each task and learner, with tables of all their scores.
+
+    Example:
+        >>> learners = tp.lrns(["classif.mlp", "classif.torch_featureless"], epochs=1)
+        >>> tp.benchmark(tp.tsk("iris"), learners, "holdout").aggregate()["learner"].tolist()
+        ['classif.mlp', 'classif.torch_featureless']
+    """
     runner = Runner(n_jobs, stack, progress, store_models)
     return BenchmarkResult(_resample_all(_listed(tasks), _listed(learners), resampling, seed, runner))
 

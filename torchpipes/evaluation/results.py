@@ -25,7 +25,17 @@ _OWN_COLUMNS = ("task", "learner", "iteration", "status", "n_splits", "n_failed"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ResampleResult:
-    """One learner's fits on the splits of one task."""
+    """One learner's fits on the splits of one task.
+
+    Attributes:
+        splits: The training and test rows of each fit.
+        seed: Passing it to `resample` repeats the run.
+
+    Example:
+        >>> result: tp.ResampleResult = tp.resample(tp.tsk("iris"), tp.lrn("classif.mlp", epochs=1), "holdout")
+        >>> list(result.aggregate(["classif.acc", "classif.logloss"]))
+        ['classif.acc', 'classif.logloss']
+    """
 
     task_id: str
     learner_id: str
@@ -95,7 +105,13 @@ class ResampleResult:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BenchmarkResult:
-    """A `ResampleResult` for each task and learner, in `results` or as `benchmark[task id, learner id]`."""
+    """A `ResampleResult` for each task and learner, in `results` or as `benchmark[task id, learner id]`.
+
+    Example:
+        >>> result: tp.BenchmarkResult = tp.benchmark(tp.tsk("iris"), tp.lrn("classif.mlp", epochs=1), "holdout")
+        >>> len(result["iris", "classif.mlp"].predictions)
+        1
+    """
 
     results: list[ResampleResult]
 

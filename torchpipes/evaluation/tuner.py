@@ -88,7 +88,21 @@ class AutoTuner(Learner):
 
 
 def auto_tuner(learner: Any, resampling: Resampling | str, measures: Any = None, **options: Any) -> AutoTuner:
-    """A learner that tunes itself. Resampling it is nested resampling. The options are `tune`'s, less `storage`."""
+    """A learner that tunes itself on its training rows. Resampling it is nested resampling.
+
+    Args:
+        learner, resampling, measures: As for `tune`.
+        options: The other arguments of `tune`, except `storage`.
+
+    Returns:
+        An untrained learner. Once trained, it has `tuning_result`, and the `learner` with the best values.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", epochs=1, neurons=tp.to_tune([4, 8]))
+        >>> tuned = tp.auto_tuner(learner, "holdout", method="grid").train(tp.tsk("iris"))
+        >>> list(tuned.tuning_result.best_params)
+        ['neurons']
+    """
     tuner = AutoTuner(learner, resampling, measures, **options)
     SearchSpace(tuner.config.learner)  # raises now if it cannot be searched
     return tuner

@@ -63,6 +63,12 @@ class TuneResult:
         learner: An untrained learner with those values.
         archive: One row a candidate: its values, each measure's mean, `status`, `n_splits`, `seconds`, `step`, `error`.
         tokens: The searched parameters, with their ranges.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", epochs=1, opt__lr=tp.to_tune(1e-4, 0.1, logscale=True))
+        >>> result: tp.TuneResult = tp.tune(tp.tsk("iris"), learner, "holdout", n_evals=2)
+        >>> result.archive["status"].tolist()
+        ['complete', 'complete']
     """
 
     best_params: dict[str, Any]
@@ -106,13 +112,23 @@ def tune(
     """Search the learner's `to_tune` parameters for the best resampled score. All candidates get the same splits.
 
     Args:
+        task, learner, resampling: As for `resample`. A preset without `to_tune` values brings its own search space.
         measures: The measure to optimise, or a list in which it comes first. By default, the task's.
         n_evals, timeout: The number of candidates, and the seconds after which no more are started.
+        method: Random search, a grid, or Optuna's tree-structured Parzen estimator.
         resolution: The number of values that a grid takes from each range.
         batch_size: Candidates that are drawn and trained together. By default 32, or 8 for TPE.
         prune: After a third of the splits, drop the candidates that are worse than the median.
         storage: The path of an SQLite file, or a database URL. The same call continues or joins that search.
         seed, n_jobs, stack, progress: As for `resample`. With a storage, the seed is 0 by default.
+
+    Returns:
+        The best values, a learner that has them, and a table of all candidates.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", epochs=1, opt__lr=tp.to_tune(1e-4, 0.1, logscale=True))
+        >>> list(tp.tune(tp.tsk("iris"), learner, "holdout", n_evals=2).best_params)
+        ['opt.lr']
     """
     given = {name: value for name, value in locals().items() if name in SearchOptions.model_fields}
     from torchpipes.evaluation.search import Search

@@ -19,6 +19,18 @@ def export_program(learner: Learner) -> torch.export.ExportedProgram:
     """The trained network alone, on the CPU and for any batch size, by `torch.export`.
 
     It takes one tensor for each ingress op, and gives logits, or a regression's values in the network's units.
+
+    Args:
+        learner: A trained learner whose predictions come from one network.
+
+    Returns:
+        The program. Its `module()` can be called like the network.
+
+    Example:
+        >>> import torch
+        >>> learner = tp.lrn("classif.mlp", epochs=1).train(tp.tsk("iris"))
+        >>> tp.export_program(learner).module()(torch.zeros(7, 4)).shape
+        torch.Size([7, 3])
     """
     if len(networks := networks_of(learner)) != 1:
         raise ExportError(f"{learner.id} is not one network. A bag's members are, and export_onnx takes a whole bag.")

@@ -173,8 +173,19 @@ class Bagging(Learner):
 def bagging(learner: Any, folds: int = 8, **arguments: Any) -> Bagging:
     """A learner that averages one member for each fold of a cross-validation. The members train as a stack.
 
-    Other arguments are `repeats`, `n_jobs`, `stack`, `id` and the learner's parameters. With `validate="test"`,
-    each member stops early on the fold that it leaves out.
+    Args:
+        learner: The members' learner, or whatever `resample` takes for one.
+        folds: The number of members. Each trains on all rows but those of its fold.
+        arguments: `repeats`, `n_jobs`, `stack`, `id`, and the learner's parameters. With `validate="test"`, each
+            member stops early on the fold that it leaves out.
+
+    Returns:
+        An untrained learner. Once trained, it has `members`, `oof_prediction` and `history`.
+
+    Example:
+        >>> bag = tp.bagging("classif.mlp", folds=3, epochs=1).train(tp.tsk("iris"))
+        >>> len(bag.members), len(bag.oof_prediction)
+        (3, 150)
     """
     return Bagging(learner, folds, **arguments)
 

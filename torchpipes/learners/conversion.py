@@ -18,10 +18,20 @@ class Estimator(Protocol):
 
 
 def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Learner:
-    """A learner from a copy of a graph that ends in a model op, or of a scikit-learn estimator.
+    """A learner from a copy of a graph, of a scikit-learn estimator, or of another learner.
 
-    Arguments are `id`, parameter values, and `loss`, `optimizer` and `callbacks` for a graph without such ops.
-    An estimator takes `preprocess`: a graph, None, or "auto" for `ppl("robustify")` where a table needs it.
+    Args:
+        graph: A graph that ends in a model op, an estimator, or a learner.
+        arguments: `id` and parameter values. A graph without such ops also takes `loss`, `optimizer` and `callbacks`.
+            An estimator takes `preprocess`: a graph, None, or "auto" for `ppl("robustify")` where a table needs it.
+
+    Returns:
+        A new learner, which is trained only if the given learner was.
+
+    Example:
+        >>> graph = tp.po("torch_ingress_num") >> tp.nn("head") >> tp.po("torch_model_classif")
+        >>> tp.as_learner(graph, epochs=1).train(tp.tsk("iris")).network.head
+        Linear(in_features=4, out_features=3, bias=True)
     """
     if isinstance(graph, Learner):
         return graph.clone(**arguments)

@@ -53,6 +53,21 @@ class Learner(params.Configurable):
 
     A new kind of learner declares a named tuple `State`, with a field `schema` for `task.schema()`, and defines
     `_fit` and `_predict`. Its `Params` derive from `Learner.Params`, which has `seed`. `check_learner` tests it.
+
+    Example:
+        >>> import numpy as np
+        >>> from typing import NamedTuple
+        >>> class Mean(tp.Learner):
+        ...     class State(NamedTuple):
+        ...         schema: tp.Task
+        ...         mean: float
+        ...     def _fit(self, task, seed):
+        ...         return self.State(task.schema(), task.truth().mean())
+        ...     def _predict(self, task):
+        ...         return tp.PredictionRegr(task, np.full((task.nrow, 1), self.state.mean))
+        >>> task = tp.tsk("diabetes")
+        >>> round(Mean().train(task).predict(task).score("regr.rmse"))
+        77
     """
 
     Params: ClassVar[type[params.Params]] = SeedParams

@@ -31,7 +31,15 @@ class Gradient(NamedTuple):
 
 
 class TorchLoss(params.Configurable):
-    """A loss. A subclass defines `generate`, and lists the kinds of task that it is for."""
+    """A loss. A subclass defines `generate`, and lists the kinds of task that it is for.
+
+    Example:
+        >>> class Cubed(tp.TorchLoss):
+        ...     task_types = ("regr",)
+        ...     def generate(self, task, per_row=False):
+        ...         return lambda output, target: (output - target).abs() ** 3
+        >>> learner = tp.lrn("regr.mlp", epochs=1, loss=Cubed).train(tp.tsk("diabetes"))
+    """
 
     task_types: ClassVar[tuple[str, ...] | None] = None
 

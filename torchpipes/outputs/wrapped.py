@@ -87,7 +87,21 @@ class WrappedLoss(TorchLoss):
 
 
 def as_torch_loss(loss: Any, **values: Any) -> TorchLoss:
-    """A loss from a key, a `TorchLoss`, a module or its class, or a function of output and target."""
+    """Convert to a loss.
+
+    Args:
+        loss: A key, a `TorchLoss`, a module or its class, or a function of output and target. The further
+            arguments of a class or a function become parameters.
+        values: Its parameters, and `id`.
+
+    Returns:
+        A new `TorchLoss`.
+
+    Example:
+        >>> import torch
+        >>> tp.as_torch_loss(torch.nn.SmoothL1Loss, beta=0.5).param_set["beta"]
+        0.5
+    """
     if isinstance(loss, type) and issubclass(loss, TorchLoss):
         return loss(**values)
     return WrappedLoss(loss, **values) if callable(loss) else t_loss(loss, **values)

@@ -39,6 +39,13 @@ def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
 
     The file is loaded and compared before it takes the place of an earlier one. What it cannot hold raises
     `SaveError`, which says what to register.
+
+    Args:
+        model: A learner, a graph or an op.
+        path: The file to write, in a folder that exists.
+
+    Example:
+        >>> tp.save(tp.lrn("classif.mlp", epochs=1).train(tp.tsk("iris")), "model.zip")
     """
     if not isinstance(model, Learner | Graph | PipeOp):
         fix = " This estimator's learner is its learner_." if hasattr(model, "learner_") else ""
@@ -56,10 +63,21 @@ def save(model: Learner | Graph | PipeOp, path: str | os.PathLike[str]) -> None:
 
 @torch_defaults()
 def load(path: str | os.PathLike[str], *, trusted: str | Iterable[str] = ()) -> Any:
-    """The learner or graph that `save` wrote, on the CPU. Raises `LoadError` for a file that is not whole.
+    """Read what `save` wrote. It runs no code from the file, and raises `LoadError` for a file that is not whole.
 
-    It runs no code from the file. Custom ops and functions must be registered first, under their keys at saving.
-    `trusted` names the backbones, such as "hf-hub:owner/name", whose configuration may be read from their source.
+    Custom ops and functions must be registered first, under the keys that they had at saving.
+
+    Args:
+        path: The file.
+        trusted: The backbones, such as "hf-hub:owner/name", whose configuration may be read from their source.
+
+    Returns:
+        The learner, graph or op, on the CPU.
+
+    Example:
+        >>> tp.save(tp.lrn("classif.mlp", epochs=3), "model.zip")
+        >>> tp.load("model.zip").param_set["epochs"]
+        3
     """
     with trusting_only({trusted} if isinstance(trusted, str) else set(trusted)):
         return _read(Path(path).expanduser())[0]

@@ -19,6 +19,13 @@ class TorchCallback(params.Configurable):
 
     Each fit works on its own copy. Callbacks run by ascending `weight`, then in the order given.
     What `state_dict` returns is kept in checkpoints, and in `learner.model.callbacks` by id.
+
+    Example:
+        >>> class Count(tp.TorchCallback):
+        ...     def on_epoch_end(self):
+        ...         print("epoch", self.ctx.epoch)
+        >>> learner = tp.lrn("classif.mlp", epochs=1, callbacks=Count()).train(tp.tsk("iris"))
+        epoch 1
     """
 
     ctx: Context
@@ -123,9 +130,20 @@ class FunctionCallback(TorchCallback):
 
 
 def torch_callback(id: str, *, weight: float = 0, **functions: Callable[..., Any]) -> TorchCallback:
-    """A callback from functions of the context: `torch_callback("log", on_epoch_end=lambda ctx: ...)`.
+    """A callback from functions that take the fit's context.
 
-    Beside the stages, it takes `state_dict(ctx)` and `load_state_dict(ctx, state)`.
+    Args:
+        id: Its name, which must differ from those of the fit's other callbacks.
+        weight: Callbacks run by ascending weight.
+        functions: By stage, as in `TorchCallback`; also `state_dict(ctx)` and `load_state_dict(ctx, state)`.
+
+    Returns:
+        The callback, to pass as `callbacks=`.
+
+    Example:
+        >>> log = tp.torch_callback("log", on_epoch_end=lambda ctx: print("epoch", ctx.epoch))
+        >>> learner = tp.lrn("classif.mlp", epochs=1, callbacks=log).train(tp.tsk("iris"))
+        epoch 1
     """
     _require_stages([name for name in functions if name not in ("state_dict", "load_state_dict")])
     callback = FunctionCallback(functions, id=id)
@@ -134,7 +152,19 @@ def torch_callback(id: str, *, weight: float = 0, **functions: Callable[..., Any
 
 
 def as_torch_callback(callback: Any, **values: Any) -> TorchCallback:
-    """A callback from a key, a `TorchCallback` or its class."""
+    """Convert to a callback.
+
+    Args:
+        callback: A key, a `TorchCallback`, or its class.
+        values: Its parameters, and `id`.
+
+    Returns:
+        A new callback.
+
+    Example:
+        >>> tp.as_torch_callback("progress", digits=2).param_set["digits"]
+        2
+    """
     if isinstance(callback, type) and issubclass(callback, TorchCallback):
         return callback(**values)
     return t_clbk(callback, **values)

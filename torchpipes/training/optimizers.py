@@ -23,7 +23,17 @@ class OptimizerParams(params.Params):
 
 
 class TorchOptimizer(params.Configurable):
-    """An optimizer. A subclass names its torch class in `generator` and declares its parameters."""
+    """An optimizer. A subclass names its torch class in `generator` and declares its parameters.
+
+    Example:
+        >>> import torch
+        >>> class Adamax(tp.TorchOptimizer):
+        ...     generator = torch.optim.Adamax
+        ...     class Params(tp.TorchOptimizer.Params):
+        ...         lr: float = 0.002
+        >>> tp.lrn("classif.mlp", optimizer=Adamax).param_set["opt.lr"]
+        0.002
+    """
 
     generator: ClassVar[Callable[..., torch.optim.Optimizer]]
     Params: ClassVar[type[params.Params]] = OptimizerParams
@@ -49,8 +59,8 @@ class TorchOptimizer(params.Configurable):
             raise ParamError(f'{self.id}: param_groups must return dicts with the key "params", got {group!r}.')
         if unknown := [name for name in group if name not in ("params", "name", *self._schema().model_fields)]:
             raise ParamError(f"{self.id}: a parameter group sets {listing(unknown)}, which the optimizer lacks.")
-        members = group["params"]
-        return {**group, "params": [members] if isinstance(members, torch.Tensor) else list(members)}
+        weights = group["params"]
+        return {**group, "params": [weights] if isinstance(weights, torch.Tensor) else list(weights)}
 
 
 class _Fused(TorchOptimizer):
@@ -199,7 +209,20 @@ class WrappedOptimizer(TorchOptimizer):
 
 
 def as_torch_optimizer(optimizer: Any, **values: Any) -> TorchOptimizer:
-    """An optimizer from a key, a `TorchOptimizer` or a torch optimizer class."""
+    """Convert to an optimizer.
+
+    Args:
+        optimizer: A key, a `TorchOptimizer`, or a torch optimizer class, whose arguments become parameters.
+        values: Its parameters, and `id`.
+
+    Returns:
+        A new `TorchOptimizer`, from which each fit makes its own torch optimizer.
+
+    Example:
+        >>> import torch
+        >>> tp.as_torch_optimizer(torch.optim.NAdam, lr=0.01).param_set["lr"]
+        0.01
+    """
     if isinstance(optimizer, torch.optim.Optimizer):
         raise ParamError(
             f"Each fit makes its own optimizer, so pass the class: "

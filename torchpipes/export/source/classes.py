@@ -30,6 +30,17 @@ def to_source(network: torch.nn.Module) -> str:
 
     Your own layers appear with their source, or, where that cannot stand alone, with the operations
     that they perform. Their weights are zeros until the `state_dict` is loaded.
+
+    Args:
+        network: A module from `graph.to_module` or `learner.network`.
+
+    Returns:
+        Python source that imports torch, and not torchpipes.
+
+    Example:
+        >>> source = tp.to_source(tp.nn("linear", out_features=2).to_module([(None, 4)]))
+        >>> "self.linear = torch.nn.Linear(in_features=4, out_features=2)" in source
+        True
     """
     if not isinstance(network, torch.nn.Module):
         raise GraphError(f"Expected a network, such as graph.to_module(...) or learner.network, got {network!r}.")

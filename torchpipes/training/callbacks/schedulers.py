@@ -268,5 +268,19 @@ class WrappedScheduler(Scheduler):
 
 
 def as_lr_scheduler(scheduler: Callable[..., Any], step_on_epoch: bool = True, **values: Any) -> TorchCallback:
-    """A callback from a torch scheduler class, or from a function of the optimizer that makes a scheduler."""
+    """A learning rate schedule from any of torch's schedulers.
+
+    Args:
+        scheduler: Its class, or a function of the optimizer that makes one.
+        step_on_epoch: Advance it after each epoch, and not after each step.
+        values: Its other arguments, which become parameters.
+
+    Returns:
+        A callback.
+
+    Example:
+        >>> import torch
+        >>> tp.as_lr_scheduler(torch.optim.lr_scheduler.ExponentialLR, gamma=0.9).param_set["gamma"]
+        0.9
+    """
     return WrappedScheduler(scheduler, step_on_epoch=step_on_epoch, **values)

@@ -51,27 +51,77 @@ _RULES: dict[str, Callable[..., list[str]]] = {"grep": _matching, "name": _named
 
 
 def select_all() -> WeightSelector:
-    """Every weight."""
+    """Every weight.
+
+    Returns:
+        A selector of weights, for `t_clbk("unfreeze")`.
+
+    Example:
+        >>> tp.select_all()(["linear.weight", "head.weight", "head.bias"])
+        ['linear.weight', 'head.weight', 'head.bias']
+    """
     return select_grep("")
 
 
 def select_none() -> WeightSelector:
-    """No weight."""
+    """No weight.
+
+    Returns:
+        A selector of weights, for `t_clbk("unfreeze")`.
+
+    Example:
+        >>> tp.select_none()(["linear.weight", "head.weight", "head.bias"])
+        []
+    """
     return select_name([])
 
 
 def select_grep(pattern: str) -> WeightSelector:
-    """The weights whose name has a match of a regular expression."""
+    """The weights whose name has a match of a regular expression.
+
+    Args:
+        pattern: It may match any part of the name.
+
+    Returns:
+        A selector of weights, for `t_clbk("unfreeze")`.
+
+    Example:
+        >>> tp.select_grep("bias$")(["linear.weight", "head.weight", "head.bias"])
+        ['head.bias']
+    """
     return WeightRule("grep", (pattern,))
 
 
 def select_name(names: str | Iterable[str], assert_present: bool = True) -> WeightSelector:
-    """The weights of these names, such as `head.bias`, or of these layers, such as `head`."""
+    """The weights of these names, such as `head.bias`, or of these layers, such as `head`.
+
+    Args:
+        names: One or several.
+        assert_present: Raise for a name that the network lacks.
+
+    Returns:
+        A selector of weights, for `t_clbk("unfreeze")`.
+
+    Example:
+        >>> tp.select_name("head")(["linear.weight", "head.weight", "head.bias"])
+        ['head.weight', 'head.bias']
+    """
     return WeightRule("name", ((names,) if isinstance(names, str) else tuple(names), assert_present))
 
 
 def select_invert(selector: WeightSelector | str | Iterable[str]) -> WeightSelector:
-    """The weights that `selector` leaves."""
+    """The weights that `selector` leaves.
+
+    Args:
+        selector: A selector, or names as for `select_name`.
+
+    Returns:
+        A selector of weights, for `t_clbk("unfreeze")`.
+
+    Example:
+        >>> tp.select_invert("head")(["linear.weight", "head.weight", "head.bias"])
+        ['linear.weight']
+    """
     return WeightRule("invert", (_as_selector(selector),))
 
 
