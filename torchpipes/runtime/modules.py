@@ -1,6 +1,6 @@
 """Calling any torch module, whatever it returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,3 +39,19 @@ def evaluating(network: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in in_training:
             module.training = True
+
+
+def run_by_layer(network: torch.nn.Module, inputs: Sequence[torch.Tensor], call: Callable[..., Any]) -> Any:
+    """A forward pass in which `call(id, layer, *args, **kwargs)` runs each layer. A user's whole module has no id."""
+    if not isinstance(network, torch.fx.GraphModule):
+        return call("", network, *inputs)
+
+    class ByLayer(torch.fx.Interpreter):
+        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+            return call(target, network.get_submodule(target), *args, **kwargs)
+
+    interpreter = ByLayer(network)
+    interpreter.args_iter = iter(inputs)
+    for node in network.graph.nodes:  # `run` would start a thread for its progress bar
+        interpreter.env[node] = interpreter.run_node(node)
+    return interpreter.env[node]

@@ -4,10 +4,12 @@ from collections.abc import Hashable
 
 import torch
 
+from torchpipes.origins import is_from_torch
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.devices import auto_device
 from torchpipes.runtime.randomness import CPU, seeded
+from torchpipes.tape import rule_for
 from torchpipes.training.context import new_fit
 from torchpipes.training.job import Job
 from torchpipes.training.settings import batch_size_for
@@ -29,14 +31,9 @@ def stack_key(job: Job) -> Hashable:
     except Exception:  # it needs real weights, has lazy ones, or will fail by itself
         return id(job)
     settings, optimizer = job.settings, job.optimizer.param_vals
-    layers = dict(network.named_modules()).items()
     parts: list[Hashable] = [
         getattr(network, "code", None),
-        # A dropout's rate may differ.
-        *(
-            (name, type(layer).__name__, type(layer) is torch.nn.Dropout or layer.extra_repr())
-            for name, layer in layers
-        ),
+        *((name, type(layer).__name__, _settings_of(layer)) for name, layer in network.named_modules()),
         *weights,
         *((tensor.shape[1:], tensor.dtype) for tensor in (*job.train.inputs, job.train.target)),
         job.train.task.weights is None,
@@ -48,6 +45,13 @@ def stack_key(job: Job) -> Hashable:
         *((callback.id, callback.is_passive) for callback in job.callbacks),
     ]
     return tuple(parts)
+
+
+def _settings_of(layer: torch.nn.Module) -> str:
+    """A rule reads the first fit's settings for a whole stack, except for a dropout's rate."""
+    if is_from_torch(layer) or not rule_for(layer):
+        return "" if type(layer) is torch.nn.Dropout else layer.extra_repr()
+    return repr({name: value for name, value in vars(layer).items() if not name.startswith("_")})
 
 
 @torch_defaults()

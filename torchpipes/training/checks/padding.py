@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchpipes.errors import GraphError, advice
-from torchpipes.runtime.modules import main_output
+from torchpipes.runtime.modules import evaluating, main_output, run_by_layer
 from torchpipes.runtime.randomness import seeded
 from torchpipes.training.streams import Reader
 
@@ -23,7 +23,7 @@ def check_padding(reader: Reader, network: torch.nn.Module, device: torch.device
         alone, padded = (reader.read(0, np.array([short, other])) for other in (short, long))
         # The row's values are taken from one read, since augmentation draws anew.
         for original, copy in zip(alone, padded, strict=True):
-            if any(size > room for size, room in zip(original.shape, copy.shape, strict=True)):
+            if any(size > padded_size for size, padded_size in zip(original.shape, copy.shape, strict=True)):
                 return
             copy[0] = 0
             _leading(copy, original)[0] = original[0]
@@ -59,18 +59,14 @@ def _outputs(network: torch.nn.Module, inputs: Sequence[Tensor], device: torch.d
     """In eval mode, each layer's output by its id, and last the network's, under no name."""
     outputs: dict[str, Tensor] = {}
 
-    class Recorder(torch.fx.Interpreter):
-        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-            result = super().call_module(target, args, kwargs)
-            if not isinstance(next(iter(args), None), PackedSequence):  # its rows are not in their order
-                outputs[target] = main_output(result)
-            return result
+    def noted(id: str, layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = layer(*args, **kwargs)
+        if not isinstance(next(iter(args), None), PackedSequence):  # its rows are not in their order
+            outputs[id] = main_output(result)
+        return result
 
-    run = Recorder(network).run if isinstance(network, torch.fx.GraphModule) else network
-    network.eval()
-    with torch.no_grad():
-        outputs[""] = main_output(run(*(tensor.to(device) for tensor in inputs)))
-    network.train()
+    with evaluating(network):
+        outputs[""] = main_output(run_by_layer(network, [tensor.to(device) for tensor in inputs], noted))
     return outputs
 
 

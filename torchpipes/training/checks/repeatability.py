@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchpipes.errors import GraphError
 from torchpipes.origins import is_users_code
-from torchpipes.runtime.modules import evaluating, tensors_in
+from torchpipes.runtime.modules import evaluating, run_by_layer, tensors_in
 from torchpipes.runtime.randomness import draws_from_generators, seeded
 
 _TRIES = 64  # for a layer that draws, since dropout at a low rate often drops nothing from a few rows
@@ -17,30 +17,20 @@ _SUSPECTS = (nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, torch.jit.ScriptMod
 
 def check_repeatable(network: nn.Module, inputs: Sequence[Tensor]) -> None:
     """Raise if a layer stays random, unless it says that it does."""
-    if not _is_suspect(network):
-        return
-    culprits = []
 
-    class Checker(torch.fx.Interpreter):
-        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-            if _varies(network.get_submodule(target), args, kwargs):
-                culprits.append(target)
-            return super().call_module(target, args, kwargs)
-
-    with seeded(0, inputs[0].device), evaluating(network):
-        if isinstance(network, torch.fx.GraphModule):
-            checker = Checker(network)
-            checker.args_iter = map(torch.clone, inputs)
-            for node in network.graph.nodes:  # `run` would start a thread for its progress bar
-                checker.env[node] = checker.run_node(node)
-        elif _varies(network, inputs, {}):
-            culprits.append(f"The module {type(network).__name__}")
-    if culprits:
+    def checked(id: str, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not _varies(layer, args, kwargs):
+            return layer(*args, **kwargs)
+        culprit = id or f"The module {type(layer).__name__}"
         raise GraphError(
-            f"{culprits[0]} stays random in eval mode, so a row's prediction would differ from call to call. "
+            f"{culprit} stays random in eval mode, so a row's prediction would differ from call to call. "
             "Draw only in training: in a torch module, write F.dropout(x, p, self.training). "
             "If it is meant, as for MC dropout, give the module or function the attribute random_in_eval = True."
         )
+
+    if _is_suspect(network):
+        with seeded(0, inputs[0].device), evaluating(network):
+            run_by_layer(network, [one.clone() for one in inputs], checked)
 
 
 def _is_suspect(layer: nn.Module) -> bool:
