@@ -28,26 +28,31 @@ def _classif(name: str, target: str, positive: str | None = None) -> Task:
     return TaskClassif(frame, target, id=name, positive=positive)
 
 
+@mlr_tasks.builtin
 def iris() -> Task:
     """150 flowers of 3 species, with 4 measurements (Fisher, 1936)."""
     return _classif("iris", "species")
 
 
+@mlr_tasks.builtin
 def wine() -> Task:
     """178 wines of 3 cultivars, with 13 measurements (Forina et al.)."""
     return _classif("wine", "cultivar")
 
 
+@mlr_tasks.builtin
 def breast_cancer() -> Task:
     """569 tumours, benign or malignant, with 30 measurements (Wolberg, Street and Mangasarian, 1995)."""
     return _classif("breast_cancer", "diagnosis", positive="malignant")
 
 
+@mlr_tasks.builtin
 def digits() -> Task:
     """1,797 handwritten digits of 8 x 8 pixels (Alpaydin and Kaynak, 1998)."""
     return _classif("digits", "digit")
 
 
+@mlr_tasks.builtin
 def diabetes() -> Task:
     """442 patients with 10 measurements, and their disease's progression (Efron et al., 2004)."""
     from sklearn.datasets import load_diabetes
@@ -56,6 +61,7 @@ def diabetes() -> Task:
     return TaskRegr(frame, "progression", id="diabetes")
 
 
+@mlr_tasks.builtin
 def penguins() -> Task:
     """344 penguins of 3 species, with numbers, categories and missing values.
 
@@ -66,6 +72,7 @@ def penguins() -> Task:
         return TaskClassif(pd.read_csv(file), "species", id="penguins")
 
 
+@mlr_tasks.builtin
 def lazy_iris() -> Task:
     """The iris flowers, with their measurements as the lazy tensor `x`."""
     frame = iris().data()
@@ -73,6 +80,7 @@ def lazy_iris() -> Task:
     return TaskClassif({"x": as_lazy_tensor(frame.to_numpy(np.float32)), "species": species}, "species", id="lazy_iris")
 
 
+@mlr_tasks.builtin
 def lazy_digits() -> Task:
     """The handwritten digits as the lazy tensor `image`: 1 x 8 x 8, from 0 to 1."""
     frame = digits().data()
@@ -94,32 +102,19 @@ def _images(name: str, target: str, root: str | Path, split: Split, download: bo
     return TaskClassif({"image": as_lazy_tensor(pixels), target: labels}, target, id=name.lower())
 
 
+@mlr_tasks.builtin
 def mnist(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
     """70,000 handwritten digits of 1 x 28 x 28 (LeCun, Cortes and Burges). The last 10,000 are the test split."""
     return _images("MNIST", "label", root, split, download)
 
 
+@mlr_tasks.builtin
 def cifar10(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
     """60,000 photos of 3 x 32 x 32 in 10 classes (Krizhevsky, 2009). The last 10,000 are the test split."""
     return _images("CIFAR10", "class", root, split, download)
 
 
+@mlr_tasks.builtin
 def cifar100(root: str | Path = _DOWNLOADS, split: Split = "all", download: bool = True) -> Task:
     """60,000 photos of 3 x 32 x 32 in 100 classes (Krizhevsky, 2009). The last 10,000 are the test split."""
     return _images("CIFAR100", "class", root, split, download)
-
-
-for _example in (
-    iris,
-    wine,
-    breast_cancer,
-    digits,
-    diabetes,
-    penguins,
-    lazy_iris,
-    lazy_digits,
-    mnist,
-    cifar10,
-    cifar100,
-):
-    mlr_tasks.builtin(_example, _example.__name__)

@@ -95,7 +95,7 @@ def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Colu
     if trained.kind == "date":
         return read_dates_in_zone(name, series, trained.timezone)
     column = Column(trained.kind, *_factorize(name, series), declared=trained.declared)
-    return matchable(name, column if trained.declared else _relabelled(column, lambda label: label), trained)
+    return matchable(name, column if trained.declared else _relabelled(column), trained)
 
 
 def all_missing(trained: Column, n_rows: int) -> Column:
@@ -159,7 +159,7 @@ def _seconds(series: pd.Series[Any]) -> Array:
 def _logical(name: str, series: pd.Series[Any]) -> Column:
     if series.dtype == np.bool_:
         return Column("logical", np.asarray(series.values).view(np.int8), (False, True))
-    column = _relabelled(Column("factor", *_factorize(name, series)), lambda label: label)
+    column = _relabelled(Column("factor", *_factorize(name, series)))
     codes = _BOOLEANS.translation(column.levels)
     if (codes == _BOOLEANS.unknown).any():
         culprit = column.levels[int(codes.argmin())]
@@ -182,28 +182,27 @@ def _factorize(name: str, series: pd.Series[Any]) -> tuple[Array, list[Any]]:
     return codes, found.tolist()
 
 
-def _relabelled(column: Column, convert: Callable[[Any], Any], sort: bool = False) -> Column:
+def _relabelled(column: Column, convert: Callable[[Any], Any] = lambda label: label, sort: bool = False) -> Column:
     """The column without spaces around its labels, with blank ones missing, and with small codes."""
     labels = [label.strip() if isinstance(label, str) else convert(label) for label in column.levels]
     distinct = dict.fromkeys(labels)
     distinct.pop("", None)
-    levels = sorted(distinct) if sort else list(distinct)
-    code_of = {level: code for code, level in enumerate(levels)}
-    table = np.array(
-        [*(code_of.get(label, MISSING) for label in labels), MISSING], np.min_scalar_type(-len(levels) - 1)
-    )
-    return Column(column.kind, table[column.data], levels)
+    return _recoded(column, labels, sorted(distinct) if sort else list(distinct))
 
 
 def _with_labels(column: Column, labels: Sequence[Hashable]) -> Column:
     """The column with a label for each of its levels. Those that get the same one merge."""
     if labels is column.levels:
         return column
-    code_of = {label: code for code, label in enumerate(dict.fromkeys(labels))}
-    if len(code_of) == len(labels):
-        return replace(column, levels=labels)
-    table = np.array([*(code_of[label] for label in labels), MISSING], np.min_scalar_type(-len(labels) - 1))
-    return Column(column.kind, table[column.read()], list(code_of))
+    levels = list(dict.fromkeys(labels))
+    return replace(column, levels=labels) if len(levels) == len(labels) else _recoded(column, labels, levels)
+
+
+def _recoded(column: Column, labels: Sequence[Hashable], levels: list[Any]) -> Column:
+    """The column with codes into `levels`, given a label for each old level. Other labels become missing."""
+    code_of = {level: code for code, level in enumerate(levels)}
+    codes = [*(code_of.get(label, MISSING) for label in labels), MISSING]
+    return Column(column.kind, np.array(codes, np.min_scalar_type(-len(levels) - 1))[column.read()], levels)
 
 
 def _lazy(series: pd.Series[Any]) -> LazyTensor | None:

@@ -158,10 +158,8 @@ def _find_sources(layers: list[Layer], pointers: Iterable[tuple[str, str] | str]
         **{source.layer.id: source for source in every if len(source.layer.shapes_out) == 1},
         **{source.name: source for source in every},
     }
-    names = [
-        one if isinstance(one, str) else ".".join(one)
-        for one in ([pointers] if isinstance(pointers, str) else pointers)
-    ]
+    pointers = [pointers] if isinstance(pointers, str) else pointers
+    names = [one if isinstance(one, str) else ".".join(one) for one in pointers]
     for name in names or [""]:
         if name not in by_name:
             raise GraphError(f"The network has no output {name!r}. {suggestion(name, by_name)}")

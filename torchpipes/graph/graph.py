@@ -281,17 +281,13 @@ class Graph(Chainable):
 
     def _start_descriptors(self, shapes_in: Any, task: Task | None) -> list[ModelDescriptor]:
         ends = self._free_inputs()
-        shapes = shapes_by_name(shapes_in, [end.name for end in ends])
+        names = [end.name for end in ends]
+        shapes = shapes_by_name(shapes_in, names)
         if len(shapes) == len(ends) > 1:
-            names = [end.name for end in ends]
-        elif len(shapes) == 1 or [end.channel.name for end in ends] == [VARARG]:
-            names = [f".{name}" for name in channel_names("input", len(shapes))]
-        else:
-            raise GraphError(
-                f"The graph takes one shape for each of its free inputs, {listing(end.name for end in ends)}, "
-                f"got {len(shapes)}."
-            )
-        return input_descriptors(names, shapes, task)
+            return input_descriptors(names, shapes, task)
+        if len(shapes) == 1 or [end.channel.name for end in ends] == [VARARG]:
+            return input_descriptors([f".{name}" for name in channel_names("input", len(shapes))], shapes, task)
+        raise GraphError(f"The graph takes one shape for each of its free inputs, {listing(names)}, got {len(shapes)}.")
 
 
 def _describe(op: PipeOp, items: list[Any]) -> list[Any]:

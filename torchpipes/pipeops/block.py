@@ -72,7 +72,7 @@ class Block(PipeOp):
         if not n_blocks:
             return self._passed_through(inputs)
         is_variadic = self.input[0].name == VARARG
-        if self.param_vals.n_blocks > 1 and len(self.output) not in (1, len(self.input)) and not is_variadic:
+        if n_blocks > 1 and len(self.output) not in (1, len(self.input)) and not is_variadic:
             raise GraphError(
                 f"The {len(self.output)} outputs of one copy cannot feed the {len(self.input)} inputs of the next. "
                 'End the inner graph with an op such as nn("merge_sum").'

@@ -112,6 +112,15 @@ def module_params(
     return declared
 
 
+def function_params(id: str, function: Callable[..., Any], declared: type[params.Params] | None) -> type[params.Params]:
+    """The parameters of a function whose first argument is the input tensor."""
+    try:
+        first = tuple(named_arguments(function))[:1]
+    except ValueError:  # most of torch's own functions have no signature
+        return declared or params.Params
+    return module_params(id, function, declared, first)
+
+
 def input_channels(id: str, module: Any, given: Channels | None) -> tuple[str, ...]:
     """The input channels, checked against `forward`."""
     if not hasattr(module, "forward"):  # a function that returns a module

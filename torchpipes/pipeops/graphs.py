@@ -9,6 +9,7 @@ from torchpipes.pipeops.preprocessing.dates import WAVE_NAMES
 from torchpipes.registry.lookups import mlr_graphs, po
 
 
+@mlr_graphs.builtin
 def branch(
     graphs: Sequence[GraphLike] | Mapping[str, GraphLike], prefix_branchops: str = "", prefix_paths: bool = False
 ) -> Graph:
@@ -24,6 +25,7 @@ def branch(
     return po("branch", options, **ids[0]) >> gunion(paths) >> po("unbranch", options, **ids[1])
 
 
+@mlr_graphs.builtin
 def robustify(respace: bool = True) -> Graph:
     """From a raw frame to complete, scaled numbers: dates, missing values, rare levels and categories.
 
@@ -37,10 +39,7 @@ def robustify(respace: bool = True) -> Graph:
     return po("datefeatures") >> [filled, indicators] >> po("featureunion")
 
 
+@mlr_graphs.builtin
 def targettrafo(graph: GraphLike, trafo_pipeop: PipeOp | None = None) -> Graph:
     """`graph`, trained on a transformed target. By default, the transforming op is `targetmutate`."""
     return (trafo_pipeop or po("targetmutate")) >> graph
-
-
-for _function in (branch, robustify, targettrafo):
-    mlr_graphs.builtin(_function, _function.__name__)

@@ -83,11 +83,9 @@ class IngressNum(PipeOpTorchIngress):
         return [_lazy_start(self.id, inputs[0], self.state)]
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
-        return (
-            [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
-            if self.took_lazy
-            else super()._predict(inputs)
-        )
+        if self.took_lazy:
+            return [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
+        return super()._predict(inputs)
 
 
 @mlr_pipeops.builtin

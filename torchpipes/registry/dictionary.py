@@ -52,8 +52,9 @@ class Registry[T]:
             raise RegistryError(f"{key!r} was not added to the {self.name}. {suggestion(key, self.added)}")
 
     def builtin(self, factory: Factory, key: str | None = None) -> Factory:
-        """Declare one of the package's own entries. As a class decorator, it uses `default_id`."""
-        self._declared[key or vars(factory)["default_id"]] = factory
+        """Declare one of the package's own entries. The default key is a class's `default_id` or a function's name."""
+        key = key or (vars(factory)["default_id"] if isinstance(factory, type) else factory.__name__)
+        self._declared[key] = factory
         return factory
 
     def get(self, key: str, /, *args: Any, **kwargs: Any) -> T:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from torchpipes.training.optimizers import TorchOptimizer
 
 
+type Keys = Iterable[str] | Mapping[str, str]
+
 mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
 mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.catalog", "Learner")
@@ -106,6 +108,30 @@ def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
     return _fetch(mlr3torch_callbacks, key, (), kwargs)
 
 
+def pos(keys: Keys, /, **kwargs: Any) -> list[PipeOp]:
+    return _fetch_all(po, keys, kwargs)
+
+
+def lrns(keys: Keys, /, **kwargs: Any) -> list[Learner]:
+    return _fetch_all(lrn, keys, kwargs)
+
+
+def msrs(keys: Keys, /, **kwargs: Any) -> list[Measure]:
+    return _fetch_all(msr, keys, kwargs)
+
+
+def t_losses(keys: Keys, /, **kwargs: Any) -> list[TorchLoss]:
+    return _fetch_all(t_loss, keys, kwargs)
+
+
+def t_opts(keys: Keys, /, **kwargs: Any) -> list[TorchOptimizer]:
+    return _fetch_all(t_opt, keys, kwargs)
+
+
+def t_clbks(keys: Keys, /, **kwargs: Any) -> list[TorchCallback]:
+    return _fetch_all(t_clbk, keys, kwargs)
+
+
 def _fetch[T: Configurable](
     registry: Registry[T], key: str | T, args: tuple[Any, ...], kwargs: dict[str, Any], prefix: str = ""
 ) -> T:
@@ -122,19 +148,7 @@ def _fetch[T: Configurable](
     return made
 
 
-def _plural[T: Configurable](lookup: Callable[..., T]) -> Callable[..., list[T]]:
-    def fetch_all(keys: Iterable[str] | Mapping[str, str], /, **kwargs: Any) -> list[T]:
-        """One object for each key, all with the same arguments. A dict's keys become the ids."""
-        if isinstance(keys, Mapping):
-            return [lookup(key, id=id, **kwargs) for id, key in keys.items()]
-        return [lookup(key, **kwargs) for key in ([keys] if isinstance(keys, str) else keys)]
-
-    return fetch_all
-
-
-pos = _plural(po)
-lrns = _plural(lrn)
-msrs = _plural(msr)
-t_losses = _plural(t_loss)
-t_opts = _plural(t_opt)
-t_clbks = _plural(t_clbk)
+def _fetch_all[T](lookup: Callable[..., T], keys: Keys, kwargs: dict[str, Any]) -> list[T]:
+    if isinstance(keys, Mapping):
+        return [lookup(key, id=id, **kwargs) for id, key in keys.items()]
+    return [lookup(key, **kwargs) for key in ([keys] if isinstance(keys, str) else keys)]

@@ -70,8 +70,7 @@ def _size(size: object) -> Size:
     if size is None:
         return Dim()
     if isinstance(size, str):
-        size = parse_size(size)
-        return _size(size)
+        return _size(parse_size(size))
     if isinstance(size, bool) or not isinstance(size, int | Integral) or size < 0:
         raise ShapeError(f"A size is a whole number from 0, None (unknown) or a name, got {_shown(size)}.")
     return int(size)

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from torchpipes.data.arrays import Array
 
@@ -15,12 +16,10 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 def read_image(path: str, mode: str, background: float | None) -> Array:
     """`(channels, height, width)`: bytes, or floats from 0 to 1 if the file has more than 8 bits a channel."""
-    from PIL import Image
-
     with Image.open(path) as image:
         layout = _DEEP_COLOUR.fullmatch(_layout(image))
         is_transparent = image.mode.endswith(("A", "a")) or "transparency" in image.info
-        _turn_upright(image)
+        ImageOps.exif_transpose(image, in_place=True)
         if layout is not None:
             pixels = _in_mode(_deep_colour(image, path, layout), mode, background)
         elif image.mode.startswith(("I", "F")):  # Pillow's conversion would cut deeper pixels off at 255
@@ -34,35 +33,26 @@ def read_image(path: str, mode: str, background: float | None) -> Array:
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
-def _turn_upright(image: Any) -> None:
-    from PIL import ImageOps
-
-    ImageOps.exif_transpose(image, in_place=True)
-
-
 def _layout(image: Any) -> str:
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return ""
-    arguments = image.tile[0][3]
+    arguments = image.tile[0].args
     return str(arguments if isinstance(arguments, str) else arguments[0])
 
 
 def _deep_colour(image: Any, path: str, layout: re.Match[str]) -> Array:
     """Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one."""
-    from PIL import Image
-
     is_gray = layout[1] == "LA"  # that has no other order, but its four bytes can be read as four channels
     other = "RGBA" if is_gray else f"{layout[1]};16{_OTHER_ORDER[layout[2]]}"
     with Image.open(path) as again:
         again.tile = [_with_layout(tile, other) for tile in again.tile]
-        _turn_upright(again)
+        ImageOps.exif_transpose(again, in_place=True)
         low = np.asarray(again)[..., [1, 1, 1, 3]] if is_gray else np.asarray(again)
     return np.asarray((np.asarray(image, np.float32) * 256 + low) / 65535)
 
 
 def _with_layout(tile: Any, layout: str) -> Any:
-    arguments = layout if isinstance(tile[3], str) else (layout, *tile[3][1:])
-    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
+    return tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:]))
 
 
 def _in_mode(pixels: Array, mode: str, background: float | None) -> Array:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from torchpipes.data.arrays import Array
 from torchpipes.data.lazy.extras import require
-from torchpipes.data.lazy.images import read_image
 from torchpipes.errors import DataError, listing
 
 type RowShape = tuple[int | None, ...]  # without the batch axis
@@ -178,6 +177,8 @@ class ImageSource(FileSource):
         require("PIL", "Reading images")
 
     def _decoded(self, path: str) -> Tensor:
+        from torchpipes.data.lazy.images import read_image  # it needs Pillow
+
         return as_tensor(read_image(path, self._mode, self._background))
 
 

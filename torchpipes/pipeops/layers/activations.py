@@ -14,17 +14,9 @@ from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.graph.weightless import NUMBERS
 from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.pipeops.layers.base import FeatureWise, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.pipeops.layers.padding import FilledLayer
-from torchpipes.shapes import (
-    Shape,
-    Shapes,
-    assert_known_dims,
-    assert_ndim,
-    assert_not_batch_dim,
-    common_size,
-    valid_axis,
-)
+from torchpipes.shapes import Shape, Shapes, assert_ndim, assert_not_batch_dim, common_size, valid_axis
 from torchpipes.shapes.relations import divides
 from torchpipes.tape import Grads, Recorded, Tape, new_buffer, record_layer, rule, rule_for
 
@@ -281,20 +273,13 @@ class ParametricActivation(torch.nn.Module):
 
 
 @builtin
-class Blend(ShapeKeeping, FloatLayer):
+class Blend(FeatureWise):
     """`x + a * (activation(x) - x)`, with a learned `a`, at first 1, for each entry of the last axis."""
 
     default_id, module_generator = "nn_parametric_activation", ParametricActivation
 
     class Params(params.Params):
         activation: BlendedActivation = "selu"
-
-    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
-        assert_ndim(shape, min=2)
-        assert_known_dims(shape, -1, "the features")
-
-    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
-        return dict(param_vals, n_features=shapes_in[0][-1])
 
 
 @builtin

@@ -12,7 +12,7 @@ from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import FLOATS
 from torchpipes.params import ParamVals
 from torchpipes.registry.lookups import mlr_pipeops
-from torchpipes.shapes import Shape, Shapes, assert_known_dims, valid_axis
+from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, valid_axis
 
 type OptionalTask = Task | None
 type Arguments = dict[str, Any]
@@ -37,6 +37,17 @@ class ShapeKeeping(PipeOpTorch):
 
     def _check(self, shape: Shape, param_vals: ParamVals) -> None:
         pass
+
+
+class FeatureWise(ShapeKeeping, FloatLayer):
+    """A layer with one weight for each entry of the last axis. Its module takes `n_features`."""
+
+    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
+        assert_ndim(shape, min=2)
+        assert_known_dims(shape, -1, "the features")
+
+    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
+        return dict(param_vals, n_features=shapes_in[0][-1])
 
 
 class Method(torch.nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchpipes import params
 from torchpipes.graph.torch_op import ShapesOut
 from torchpipes.params import ParamVals
-from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, ShapeKeeping, builtin
+from torchpipes.pipeops.layers.base import Arguments, FeatureWise, FloatLayer, OptionalTask, ShapeKeeping, builtin
 from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim
 from torchpipes.tape import Grads, Recorded, Tape, rule
 
@@ -77,17 +77,10 @@ class FeatureScale(torch.nn.Module):
 
 
 @builtin
-class ScaleFeatures(ShapeKeeping, FloatLayer):
+class ScaleFeatures(FeatureWise):
     """A learned factor, at first 1, for each entry of the last axis: a soft choice of features."""
 
     default_id, module_generator = "nn_feature_scale", FeatureScale
-
-    def _check(self, shape: Shape, param_vals: ParamVals) -> None:
-        assert_ndim(shape, min=2)
-        assert_known_dims(shape, -1, "the features")
-
-    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
-        return {"n_features": shapes_in[0][-1]}
 
 
 class NumberEmbedding(FloatLayer):

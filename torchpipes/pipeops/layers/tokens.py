@@ -18,7 +18,8 @@ from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.graph.weightless import INDICES
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Arguments, FloatLayer, OptionalTask, builtin
-from torchpipes.shapes import Shape, Shapes, assert_known_dims, assert_ndim, common_size
+from torchpipes.pipeops.layers.numeric import NumberEmbedding
+from torchpipes.shapes import Shapes, assert_known_dims, assert_ndim, common_size
 from torchpipes.tape import Grads, Recorded, Tape, grad_of, new_buffer, rule
 
 Initialization = Literal["uniform", "normal"]
@@ -106,19 +107,11 @@ class NumericTokenizer(torch.nn.Module):
 
 
 @builtin
-class TokenizerNum(FloatLayer):
+class TokenizerNum(NumberEmbedding):
     """A token for each number: `(batch, features) -> (batch, features, d_token)`."""
 
     default_id, module_generator = "nn_tokenizer_num", NumericTokenizer
-    Params = _TokenParams
-
-    def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
-        assert_ndim(shapes_in[0], 2)
-        assert_known_dims(shapes_in[0], 1, "the features")
-        return [Shape((*shapes_in[0], param_vals.d_token), shapes_in[0].dtype)]
-
-    def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
-        return dict(param_vals, n_features=shapes_in[0][1])
+    Params, width_name = _TokenParams, "d_token"
 
 
 class CategoricalTokenizer(torch.nn.Module):

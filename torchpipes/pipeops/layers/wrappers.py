@@ -14,8 +14,15 @@ from torchpipes.errors import ParamError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
 from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
-from torchpipes.params.signature import call_with_declared, named_arguments, params_from_signature
-from torchpipes.pipeops.custom import apply_shape_rule, check_shape_rule, input_channels, module_params, output_channels
+from torchpipes.params.signature import call_with_declared, params_from_signature
+from torchpipes.pipeops.custom import (
+    apply_shape_rule,
+    check_shape_rule,
+    function_params,
+    input_channels,
+    module_params,
+    output_channels,
+)
 from torchpipes.pipeops.layers.base import OptionalTask, builtin, known_size
 from torchpipes.shapes import Shapes
 
@@ -78,14 +85,9 @@ class FunctionLayer(_Wrapper):
             ) from None
 
     def _schema(self) -> type[params.Params]:
-        function, declared = self.config.fn, self.config.param_set
-        if isinstance(function, torch.nn.Module | type):
+        if isinstance(self.config.fn, torch.nn.Module | type):
             raise ParamError(f'{self.id} takes a function. For a module, use nn("module", ModuleClass, ...).')
-        try:
-            names = tuple(named_arguments(function))
-        except ValueError:  # most of torch's own have no signature
-            return declared or params.Params
-        return module_params(self.id, function, declared, names[:1])
+        return function_params(self.id, self.config.fn, self.config.param_set)
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         return Function(self.config.fn, param_vals)

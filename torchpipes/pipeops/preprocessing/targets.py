@@ -71,6 +71,5 @@ class TargetScaleRange(_TargetTransform):
 
     def _functions(self, learned: dict[str, Any]) -> tuple[ArrayFunction, ArrayFunction]:
         center, scale = learned["center"], learned["scale"]
-        return partial(standardised, center=center, scale=scale), partial(
-            standardised, center=-center / scale, scale=1 / scale
-        )
+        forward = partial(standardised, center=center, scale=scale)
+        return forward, partial(standardised, center=-center / scale, scale=1 / scale)

@@ -70,11 +70,8 @@ def _untyped_params(names: tuple[str, ...]) -> type[params.Params]:
 def _unfitted(transformer: Any) -> Any:
     import sklearn.base
 
-    if (
-        isinstance(transformer, type)
-        or not hasattr(transformer, "fit_transform")
-        or not hasattr(transformer, "transform")
-    ):
+    has_methods = hasattr(transformer, "fit_transform") and hasattr(transformer, "transform")
+    if isinstance(transformer, type) or not has_methods:
         raise ValueError("input should be an object with fit_transform and transform, such as PowerTransformer()")
     return sklearn.base.clone(transformer)
 

@@ -24,11 +24,10 @@ def random_crop(
     padding_mode: str,
 ) -> Tensor:
     def pad(images: Tensor, padding: Sequence[int]) -> Tensor:
-        return (
-            transforms_v2("Padding").functional.pad(images, list(padding), fill, padding_mode)
-            if any(padding)
-            else images
-        )
+        if not any(padding):
+            return images
+        padded: Tensor = transforms_v2("Padding").functional.pad(images, list(padding), fill, padding_mode)
+        return padded
 
     height, width = pair(size)
     images = pad(images, pair(padding))

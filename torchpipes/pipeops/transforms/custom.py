@@ -12,8 +12,7 @@ from torchpipes.errors import GraphError, ParamError, ShapeError, listing
 from torchpipes.graph.ids import valid_id
 from torchpipes.graph.weightless import rehearsal
 from torchpipes.params import ParamVals
-from torchpipes.params.signature import named_arguments
-from torchpipes.pipeops.custom import apply_shape_rule, check_shape_rule, made_class, module_params
+from torchpipes.pipeops.custom import apply_shape_rule, check_shape_rule, function_params, made_class
 from torchpipes.pipeops.preprocessing.base import ColumnParams, builtin
 from torchpipes.pipeops.transforms.base import AugmentParams, PipeOpPreprocTorch, Stages, TrafoParams, Transform
 from torchpipes.shapes import Shape, ShapeLike, Shapes, is_known
@@ -66,7 +65,7 @@ def pipeop_preproc_torch(
         "shape_rule": shapes_out,
         "rowwise": rowwise,
         "is_random": id.startswith("augment"),
-        "Params": _function_params(id, fn, param_set, _BY_STAGES[stages]),
+        "Params": _step_params(id, fn, param_set, _BY_STAGES[stages]),
     }
     options = {
         "fn": fn,
@@ -79,15 +78,10 @@ def pipeop_preproc_torch(
     return made_class(name, _FromFunction, namespace, pipeop_preproc_torch, (id,), options)
 
 
-def _function_params(id: str, fn: Any, declared: type[params.Params] | None, base: type) -> type[params.Params]:
+def _step_params(id: str, fn: Any, declared: type[params.Params] | None, base: type) -> type[params.Params]:
     if isinstance(fn, type) or not callable(fn):
         raise GraphError(f"{id}: pass a function of a tensor, or a transform such as v2.GaussianBlur(3); got {fn!r}.")
-    try:
-        first = tuple(named_arguments(fn))[:1]
-    except ValueError:  # most of torch's own have no signature
-        own = declared or params.Params
-    else:
-        own = module_params(id, fn, declared, first)
+    own = function_params(id, fn, declared)
     if clashes := [name for name in own.model_fields if name in TrafoParams.model_fields]:
         raise ParamError(f"{id}: the function takes {listing(clashes)}, as the op itself does. Rename that argument.")
     return base if own is params.Params else type(own)("Params", (own, base), {})  # type: ignore[misc]
@@ -152,7 +146,7 @@ class PreprocTorch(PipeOpPreprocTorch):
         return bool(self.param_vals.stages != "both")
 
     def _schema(self) -> type[params.Params]:
-        return _function_params(self.id, self.config.fn, self.config.param_set, TrafoParams)
+        return _step_params(self.id, self.config.fn, self.config.param_set, TrafoParams)
 
     def _function(self, values: ParamVals) -> Transform:
         return partial(self.config.fn, **values)
