@@ -4,14 +4,11 @@ import pytest
 import torch
 
 import torchpipes as tp
+from tests.graph.support import same_shape
 from torchpipes import nn
 
 
-def same(shapes_in):
-    return shapes_in
-
-
-def op_of(forward, rule=same, make_weight=lambda: torch.nn.Parameter(torch.ones(()))):
+def op_of(forward, rule=same_shape, make_weight=lambda: torch.nn.Parameter(torch.ones(()))):
     class Module(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -43,7 +40,7 @@ def faulty_ops():
         "false for even sizes": (op_of(lambda x, w: w * x[:, : (x.size(1) - 1) // 2], halved), "declares"),
         "swapped unknowns": (op_of(lambda x, w: w * x.transpose(0, 1)), "declares"),
         "false for one row": (op_of(lambda x, w: w * x.squeeze()), "declares"),
-        "false in eval mode": (tp.pipeop_torch("faulty", ShortInEval, shapes_out=same)(), "declares"),
+        "false in eval mode": (tp.pipeop_torch("faulty", ShortInEval, shapes_out=same_shape)(), "declares"),
         "false dtype": (op_of(lambda x, w: w * x, integers), "declares torch.int64"),
         "fails": (op_of(lambda x, w: w * x @ x), "fails on torch.float32"),
         "detached input": (op_of(lambda x, w: w * x.detach()), "no gradient reaches the input 1"),

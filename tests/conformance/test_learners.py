@@ -6,10 +6,9 @@ import torch
 from sklearn.ensemble import RandomForestClassifier
 
 import torchpipes as tp
+from tests.learners.cases import FOR_TABLES, SMALL
+from tests.learners.support import with_known
 from torchpipes import lrn, nn, po, ppl
-
-SMALL = {"epochs": 1, "neurons": 8, "d_block": 8, "d_token": 8, "k": 2, "n_members": 2, "n_blocks": 1, "n_layers": 1}
-FOR_TABLES = [key for key in tp.mlr_learners if "pretrained" not in tp.mlr_learners[key].argument_names()]
 
 
 class Shallow(torch.nn.Linear):
@@ -18,8 +17,7 @@ class Shallow(torch.nn.Linear):
 
 
 def small(key):
-    learner = lrn(key, *[Shallow] * key.endswith("module"))
-    return learner.configure({name: value for name, value in SMALL.items() if name in learner.param_set})
+    return with_known(lrn(key, *[Shallow] * key.endswith("module")), SMALL)
 
 
 @pytest.mark.parametrize("key", FOR_TABLES)

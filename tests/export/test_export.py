@@ -6,23 +6,14 @@ from sklearn.linear_model import Ridge
 
 import torchpipes as tp
 from tests.export.support import inputs_for, metadata_of, new_rows, session_of, table
+from tests.learners.cases import SMALL
+from tests.learners.support import with_known
 from torchpipes import lrn, nn, po, ppl, tsk
 
 FRAME = table()
 REGRESSION = tp.as_task_regr(FRAME.assign(y=1e6 + 1000 * FRAME["y"]), "y")
 THREE_CLASSES = tp.as_task_classif(FRAME.assign(y=pd.qcut(FRAME["y"], 3, ["low", "mid", "high"])), "y")
 LINEAR = ppl("robustify") >> po("torch_ingress_num") >> nn("head")
-SMALL = {
-    "epochs": 1,
-    "neurons": 8,
-    "n_layers": 1,
-    "n_blocks": 1,
-    "d_block": 8,
-    "d_token": 8,
-    "k": 2,
-    "n_members": 2,
-    "seed": 1,
-}
 NOT_TABULAR = ("torchpipes.learners.presets.module", "torchpipes.learners.presets.vision")
 PRESETS = sorted(
     {key.partition(".")[2] for key, kind in tp.mlr_learners._builtins.items() if kind.__module__ not in NOT_TABULAR}
@@ -52,8 +43,7 @@ def export(tmp_path):
 def test_every_tabular_preset(name, export, caplog):
     # A conversion takes a second or more, so the presets take turns at the two kinds of task.
     task = REGRESSION if PRESETS.index(name) % 2 else THREE_CLASSES
-    learner = lrn(f"{task.task_type}.{name}")
-    learner.configure({key: value for key, value in SMALL.items() if key in learner.param_set})
+    learner = with_known(lrn(f"{task.task_type}.{name}", seed=1), SMALL)
     export(learner.train(task))
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
 

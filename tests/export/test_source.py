@@ -1,7 +1,5 @@
 import functools
 import math
-import subprocess
-import sys
 import types
 from collections import OrderedDict
 from math import sqrt
@@ -11,8 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import torchpipes as tp
+from tests.graph.support import residual
 from tests.pipeops.layers.cases import CASES, example_inputs, tensors_of
-from torchpipes import nn, po
+from tests.support import run_code
+from torchpipes import nn
 
 SCALE = 1.5
 
@@ -111,10 +111,6 @@ def without_source(body):
     return scope["Typed"]
 
 
-def residual():
-    return [po("nop"), nn("linear", out_features=4) >> nn("relu")] >> nn("merge_sum")
-
-
 def custom_graphs():
     modules = (Helped, Moody, Branching, Derived, Grandchild, WithSettings, with_local_default(2.0))
     constant = torch.arange(4.0)
@@ -128,7 +124,7 @@ def custom_graphs():
         "function with a branch": nn("fn", flipped_if_negative),
         "lambda as an activation": nn("unsqueeze", dim=1)
         >> nn("transformer_encoder_layer", nhead=2, dim_feedforward=3, activation=lambda x: x.sin()),
-        "nested blocks": nn("block", nn("block", residual(), id="inner", n_blocks=2), n_blocks=2),
+        "nested blocks": nn("block", nn("block", residual(4), id="inner", n_blocks=2), n_blocks=2),
         "ids of a dict's methods": nn("block", nn("linear", id="keys", out_features=4), n_blocks=1),
         "ids of fx's globals": nn("linear", id="torch", out_features=4) >> nn("fn", torch.exp, id="input"),
         "parametrized": nn("module", torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 2))),
@@ -163,7 +159,7 @@ torch.save(results, folder / "results.pt")
 def networks():
     made = [(case.network(), example_inputs(case.shapes)) for case in CASES]
     made += [(graph.to_module([(None, 4)]), example_inputs([(None, 4)])) for graph in CUSTOM.values()]
-    made += [(residual().to_module([(None, 4)]).double(), [torch.ones(2, 4).double()])]
+    made += [(residual(4).to_module([(None, 4)]).double(), [torch.ones(2, 4).double()])]
     return dict(zip(NAMES, made, strict=True))
 
 
@@ -177,7 +173,7 @@ def results_without_torchpipes(networks, tmp_path_factory):
             text = f"raise Exception({str(error)!r})"
         jobs[name] = (text, network.state_dict(), inputs)
     torch.save(jobs, folder / "jobs.pt")
-    subprocess.run([sys.executable, "-c", RUNNER, folder], check=True, cwd=folder)
+    run_code(RUNNER, folder, cwd=folder)
     return torch.load(folder / "results.pt")
 
 
@@ -194,7 +190,7 @@ def test_source_gives_the_same_outputs_in_both_modes(name, networks, results_wit
 
 
 def test_source_reads_as_if_written_by_hand():
-    graph = nn("block", residual(), n_blocks=1) >> nn("fn", lambda x: x[..., 1:]) >> nn("split", (1, 2))
+    graph = nn("block", residual(4), n_blocks=1) >> nn("fn", lambda x: x[..., 1:]) >> nn("split", (1, 2))
     text = tp.to_source(graph.to_module([(None, 4)]))
     assert "'linear': torch.nn.Linear(in_features=4, out_features=4)," in text
     assert "self.block[0].linear(input)" in text

@@ -1,27 +1,10 @@
-"""Custom ops in both forms, and a way to run code in a fresh process."""
-
-import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
+"""Short graphs, and custom ops in both forms."""
 
 import pydantic
 import torch
 
 import torchpipes as tp
 from torchpipes import nn, po
-
-ROOT = Path(__file__).parents[2]
-
-
-def run_python(code, *arguments, path=None):
-    """What the code prints in a new interpreter, which can import these tests and the folder `path`."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, filter(None, [path, ROOT])))}
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def linear(width, **kwargs):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import torchpipes as tp
 from tests.graph import support
 from tests.graph.support import MadeLinear, MadeParallel, WrittenLinear, WrittenParallel, linear, residual
+from tests.support import run_code
 from torchpipes import nn, po, tsk
 
 COPIERS = {
@@ -106,7 +107,7 @@ def test_a_fresh_process_loads_everything(tmp_path):
         print(torch.allclose(net(x), y), torch.allclose(rebuilt(x), y), len(net.block))
         print(pickle.loads(cloudpickle.dumps(local)).to_module([(1,)])(torch.ones(1)).item())
     """
-    assert support.run_python(code, tmp_path / "all.pkl").splitlines() == [
+    assert run_code(code, tmp_path / "all.pkl").splitlines() == [
         "True {'output': ('n', 2)} [(None, 3)]",
         "True True 2",
         "15.0",

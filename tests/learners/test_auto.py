@@ -3,31 +3,13 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import torchpipes as tp
-from tests.learners.test_tabular_presets import raw_frame, task_for
+from tests.learners.cases import FRAME, TASKS, X
+from tests.learners.support import quick, raw_frame, task_for
 from torchpipes import lrn, nn, po, t_clbk, tsk
 from torchpipes.learners import auto, runner
 from torchpipes.training.callbacks import triangle
-
-RNG = np.random.default_rng(0)
-X = RNG.normal(size=(3000, 3))
-FRAME = pd.DataFrame(X, columns=list("abc"))
-NOISY = X + RNG.gumbel(size=X.shape)  # its largest entry is drawn from softmax(X)
-LOGISTIC = X + RNG.logistic(size=X.shape) > 0
-SOFT = torch.tensor(X).softmax(1).numpy()
-TASKS = {
-    "classes": (tp.as_task_classif(FRAME.assign(y=NOISY.argmax(1)), "y"), X),
-    "binary": (tp.as_task_classif(FRAME.assign(y=LOGISTIC[:, 0]), "y"), X[:, :1]),
-    "first is positive": (tp.as_task_classif(FRAME.assign(y=~LOGISTIC[:, 0]), "y", positive=False), X[:, :1]),
-    "labels": (tp.as_task_multilabel(FRAME.assign(y=LOGISTIC[:, 0], z=LOGISTIC[:, 1]), ["y", "z"]), X[:, :2]),
-    "probabilities": (tp.as_task_classif(FRAME.assign(**dict(zip("uvw", SOFT.T, strict=True))), list("uvw")), X),
-}
-
-
-def quick(kind="classif", **values):
-    return lrn(f"{kind}.auto", **{"epochs": 2, "neurons": 8, "n_members": 2, "seed": 1, **values})
 
 
 @pytest.fixture
@@ -207,7 +189,8 @@ def test_there_are_no_more_folds_than_the_rarest_class_can_score():
 
 def test_many_categories_are_embedded_and_a_few_are_one_hot():
     def max_one_hot(n_columns):
-        frame = pd.DataFrame(RNG.integers(0, 50, (500, n_columns))).astype("category").assign(y=X[:500, 0])
+        codes = np.random.default_rng(0).integers(0, 50, (500, n_columns))
+        frame = pd.DataFrame(codes).astype("category").assign(y=X[:500, 0])
         return lrn("regr.auto")._member_for(tp.as_task_regr(frame, "y")).param_set["max_one_hot"]
 
     assert max_one_hot(40) <= 50 < max_one_hot(5)

@@ -2,9 +2,6 @@
 
 import pickle
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +9,8 @@ import pytest
 import torch
 
 import torchpipes as tp
+from tests.graph.support import same_shape
+from tests.support import run_code
 from tests.training.support import (
     Net,
     as_task,
@@ -202,10 +201,6 @@ class InPlace(torch.nn.Module):
         return x.mul_(2)
 
 
-def same_shape(shapes_in):
-    return [shapes_in[0]]
-
-
 in_place = tp.pipeop_torch("nn_doubler", InPlace, shapes_out=same_shape)
 liar = tp.pipeop_torch("nn_liar", torch.nn.Tanh, shapes_out=lambda shapes_in: [(shapes_in[0][0], 7)])
 
@@ -267,12 +262,10 @@ def test_pickled_learners_predict_the_same_in_a_fresh_process(tmp_path):
     (tmp_path / "learners").write_bytes(pickle.dumps((frame, learners)))
     script = (
         "import pickle, sys; frame, learners = pickle.load(open(sys.argv[1], 'rb'));"
-        "pickle.dump([one.predict_newdata(frame).prob for one in learners], sys.stdout.buffer)"
+        "pickle.dump([one.predict_newdata(frame).prob for one in learners], open(sys.argv[2], 'wb', 0))"
     )
-    output = subprocess.check_output(
-        [sys.executable, "-c", script, tmp_path / "learners"], cwd=Path(__file__).parents[2]
-    )
-    for learner, prob in zip(learners, pickle.loads(output), strict=True):
+    run_code(script, tmp_path / "learners", tmp_path / "found")
+    for learner, prob in zip(learners, pickle.loads((tmp_path / "found").read_bytes()), strict=True):
         pd.testing.assert_frame_equal(prob, learner.predict_newdata(frame).prob)
 
 

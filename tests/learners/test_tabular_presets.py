@@ -1,11 +1,10 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 import torchpipes as tp
-from tests.training.steps.fits import assert_same_fit
-from tests.training.steps.test_stack import assert_stack_equals_single_fits
+from tests.learners.support import raw_frame, task_for
+from tests.training.steps.support import assert_same_fit, assert_stack_equals_single_fits
 from torchpipes import lrn
 from torchpipes.evaluation.space import SearchSpace
 
@@ -17,28 +16,6 @@ SMALL = {
     "realmlp": {"n_layers": 2, "neurons": 8, "p": 0},
 }
 every_preset = pytest.mark.parametrize("name", SMALL)
-
-
-def raw_frame(n=30):
-    rng = np.random.default_rng(0)
-    number = rng.normal(size=n)
-    return pd.DataFrame(
-        {
-            "number": number,
-            "gaps": np.where(rng.random(n) < 0.3, np.nan, 1.7e9 + rng.random(n)),
-            "constant": 1,
-            "empty": np.nan,
-            "kind": rng.choice(["a", "b", None], n),
-            "flag": False,
-            "id": [f"row {row}" for row in range(n)],
-            "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(0, 999, n), "D"),
-            "y": 500 + 100 * number,
-        }
-    )
-
-
-def task_for(kind, frame):
-    return tp.as_task_regr(frame, "y") if kind == "regr" else tp.as_task_classif(frame.assign(y=frame.y > 500), "y")
 
 
 def small(name, kind="classif", **values):

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,19 +10,15 @@ from joblib.externals.loky import get_reusable_executor
 
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, small
+from tests.support import run_python
 from torchpipes.learners import workers
 from torchpipes.learners.fits import Fit
-
-HERE = Path(__file__).parent
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 @pytest.mark.parametrize("backend", ["loky", "dask"])
 def test_workers_get_ops_of_main_and_one_may_be_killed(backend, tmp_path):
-    command = [sys.executable, HERE / "on_workers.py", backend, tmp_path]
-    environment = {**os.environ, "PYTHONPATH": str(HERE.parents[1])}
-    run = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    assert run.stdout == "6 equal scores\n", run.stderr
+    assert run_python(Path(__file__).with_name("on_workers.py"), backend, tmp_path) == "6 equal scores\n"
     assert (tmp_path / "killed").exists() == (backend == "dask")
 
 

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import torchpipes as tp
 from tests.export.support import inputs_for, session_of
-from tests.learners.test_auto import FRAME, LOGISTIC, TASKS, X, quick
+from tests.learners.cases import FRAME, LOGISTIC, TASKS, X
+from tests.learners.support import quick
 from torchpipes import lrn, tsk
 from torchpipes.outputs.calibration import Calibrator
 from torchpipes.params import ParamVals

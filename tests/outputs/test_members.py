@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torchpipes as tp
-from tests.tape.test_tabular_rules import assert_replays_autograd
-from tests.training.steps.fits import assert_matches_plain, fit, make_task
-from tests.training.steps.test_fast import LOSSES, SGD
+from tests.tape.support import assert_replays_autograd
+from tests.training.steps.cases import LOSSES, SGD
+from tests.training.steps.support import assert_matches_plain, fit, make_task
 from torchpipes import nn, t_loss
 
 BODY = nn("ensemble_scale", k=3) >> nn("batch_ensemble_linear", out_features=5) >> nn("tanh")

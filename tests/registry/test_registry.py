@@ -1,7 +1,8 @@
 import pytest
 
 import torchpipes as tp
-from tests.graph.support import MadeLinear, WrittenLinear, linear, run_python
+from tests.graph.support import MadeLinear, WrittenLinear, linear
+from tests.support import run_code
 from torchpipes import mlr_pipeops, nn, po
 
 REGISTRIES = [
@@ -158,7 +159,7 @@ def test_plugins_load_on_first_use_and_a_broken_one_harms_no_other(tmp_path):
         except tp.RegistryError as error:
             print(error)
     """
-    heavy_imports, lazily, ids, sources, bare, broken = run_python(code, path=tmp_path).splitlines()
+    heavy_imports, lazily, ids, sources, bare, broken = run_code(code, path=tmp_path).splitlines()
     assert (heavy_imports, lazily) == ("[]", "True False")
     assert (ids, sources) == ("['wide', 'relu', 'squash']", "plug-in built-in")
     assert "must be a class, a function or an object" in bare

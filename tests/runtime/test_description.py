@@ -1,11 +1,8 @@
-import os
-import subprocess
-import sys
 import types
-from pathlib import Path
 
 import pytest
 
+from tests.support import run_code
 from torchpipes.runtime.description import contradiction, describe, without_state
 
 IMPORTS = """
@@ -119,6 +116,5 @@ table, marker = dict.fromkeys(names), object()
 f = lambda x: (x in {"a", "b", "c", "d"}, names, table, marker)
 facts = sorted(describe({"f": f}).items())
 """
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONHASHSEED": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", f"{script}print(facts)"], text=True, env=environment)
+    printed = run_code(f"{script}print(facts)", PYTHONHASHSEED="1")
     assert printed.strip() == repr(run(script, "")["facts"])

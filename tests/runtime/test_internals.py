@@ -1,8 +1,6 @@
 """What the package takes torch's private names to do."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import torchpipes
+from tests.support import run_code
 from torchpipes.runtime import internals
 
 
@@ -55,7 +54,7 @@ def test_a_default_fit_never_imports_the_compiler():
         "tp.lrn('regr.mlp', epochs=1, device='cpu').train(tp.as_task_regr({'x': [1., 2.], 'y': [1., 3.]}, 'y'));"
         "print('torch._dynamo' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
+    assert run_code(code) == "False\n"
 
 
 def test_a_noted_step_calms_schedulers():

@@ -8,6 +8,8 @@ from sklearn.preprocessing import PowerTransformer
 
 import torchpipes as tp
 from tests.data.lazy.support import learner_of, task_of, values_of
+from tests.learners.cases import FOR_TABLES
+from tests.learners.support import with_known
 from tests.pipeops.layers.cases import CASE_IDS, CASES, example_inputs
 from tests.pipeops.transforms.cases import CASES as STEP_CASES
 from tests.saving.support import FRAME, NEW, QUICK, TASKS, assert_same_images, assert_same_predictions, reloaded
@@ -114,15 +116,11 @@ def test_any_other_op_keeps_its_values_and_what_it_learned(key, tmp_path):
             np.testing.assert_array_equal(found.inputs[id].columns[name].read(), column.read())
 
 
-FOR_TABLES = [key for key in builtin_keys(tp.mlr_learners) if "pretrained" not in tp.mlr_learners[key].argument_names()]
-
-
 @pytest.mark.parametrize("key", FOR_TABLES)  # tests/vision has the others
 def test_a_learner_predicts_the_same(key, tmp_path):
     task_type, _, name = key.partition(".")
     register_functions(arguments := LEARNER_ARGUMENTS.get(name, {}))
-    learner = tp.lrn(key, **arguments)
-    learner.configure({name: value for name, value in SMALL.items() if name in learner.param_set})
+    learner = with_known(tp.lrn(key, **arguments), SMALL)
     loaded = reloaded(learner.train(TASKS[task_type]), tmp_path)
     assert repr(loaded.param_set) == repr(learner.param_set)
     assert_same_predictions(learner, loaded, pd.concat([FRAME, NEW]))

@@ -2,7 +2,6 @@ import copy
 import datetime
 import decimal
 import pickle
-import subprocess
 import sys
 from functools import partial
 
@@ -32,6 +31,7 @@ from tests.saving.support import (
     reloaded,
     replace_in,
 )
+from tests.support import run_code
 from torchpipes import lrn, nn, po, ppl, t_clbk, t_loss, t_opt
 
 START = ppl("robustify") >> po("torch_ingress_num")
@@ -125,7 +125,7 @@ def test_a_fresh_process_predicts_the_same_without_importing_scikit_learn(tmp_pa
         "numpy.save(folder + '/prob.npy', prediction.values); assert 'sklearn' not in sys.modules\n"
         "os._exit(0)"  # spares the time of unloading torch
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    run_code(script, tmp_path)
     np.testing.assert_array_equal(np.load(tmp_path / "prob.npy"), learner.predict_newdata(NEW).values)
 
 

@@ -14,6 +14,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import SVC
 
 import torchpipes as tp
+from tests.graph.support import same_shape
 from tests.saving.support import FRAME, QUICK, TASKS, assert_same_predictions, assert_survives, reloaded
 from torchpipes import lrn, nn, po, ppl, t_clbk
 
@@ -33,12 +34,8 @@ class Gate(torch.nn.Module):
         return self.gain * input * self.weight + self.seen.float().square().mean()
 
 
-def same_shapes(shapes_in):
-    return shapes_in
-
-
 def test_a_custom_op_needs_its_key_at_saving_and_at_loading(tmp_path):
-    kind = tp.pipeop_torch("nn_gate", Gate, shapes_out=same_shapes)
+    kind = tp.pipeop_torch("nn_gate", Gate, shapes_out=same_shape)
     learner = learner_with(kind(gain=3))
     with pytest.raises(tp.SaveError, match=r"tp.mlr_pipeops.add\('nn_gate', PipeOpTorchGate\)(.|\n)*ops/nn_gate"):
         tp.save(learner, tmp_path / "model.zip")
@@ -47,7 +44,7 @@ def test_a_custom_op_needs_its_key_at_saving_and_at_loading(tmp_path):
     tp.mlr_pipeops.remove("nn_gate")
     with pytest.raises(tp.LoadError, match=r"Register it first: tp.mlr_pipeops.add\('nn_gate'"):
         tp.load(tmp_path / "model.zip")
-    tp.mlr_pipeops.add("nn_gate", tp.pipeop_torch("nn_gate", Gate, shapes_out=same_shapes))
+    tp.mlr_pipeops.add("nn_gate", tp.pipeop_torch("nn_gate", Gate, shapes_out=same_shape))
     assert_same_predictions(learner, tp.load(tmp_path / "model.zip"))
 
 
@@ -174,7 +171,7 @@ class Shift(torch.nn.Module):
     [("drawn", "register_buffer"), ("rows", "register_buffer"), ("sized", "without the training")],
 )
 def test_a_layer_that_would_load_wrongly_is_refused_and_the_earlier_file_stays(source, message, tmp_path):
-    tp.mlr_pipeops.add("nn_shift", tp.pipeop_torch("nn_shift", Shift, shapes_out=same_shapes))
+    tp.mlr_pipeops.add("nn_shift", tp.pipeop_torch("nn_shift", Shift, shapes_out=same_shape))
     tp.save(po("scale"), tmp_path / "model.zip")
     with pytest.raises(tp.SaveError, match=message):
         tp.save(learner_with(nn("shift", source=source)).train(TASKS["classif"]), tmp_path / "model.zip")

@@ -4,9 +4,15 @@ import pytest
 import torch
 
 import torchpipes as tp
-from tests.training.steps.fits import assert_matches_plain, assert_same_fit, make_task
-from tests.training.steps.test_fast import SGD
-from tests.training.steps.test_stack import assert_stack_equals_single_fits, job
+from tests.tape.support import assert_replays_autograd
+from tests.training.steps.cases import SGD
+from tests.training.steps.support import (
+    assert_matches_plain,
+    assert_same_fit,
+    assert_stack_equals_single_fits,
+    job,
+    make_task,
+)
 from torchpipes import nn, po
 from torchpipes.tape.masks import Masks
 from torchpipes.tape.program import Program, SplitNetwork
@@ -26,23 +32,6 @@ LAYERS = [
     nn("ramp_linear", out_features=3, n_ramps=9),
 ]
 every_layer = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.id)
-
-
-def assert_replays_autograd(network, x):
-    with torch.no_grad():
-        for weight in network.parameters():
-            weight.add_(torch.randn_like(weight), alpha=0.3).grad = torch.zeros_like(weight)
-    split = SplitNetwork(network)
-    assert not split.has_front
-    program = Program([split], [x], [Masks()])
-    expected = network(x)
-    torch.testing.assert_close(program.run_forward([x]), expected, atol=1e-4, rtol=1e-4)
-    program.output_grad.normal_()
-    for call in program.backward:
-        call()
-    found = [*program.input_grads.values(), *(weight.grad for weight in network.parameters())]
-    leaves = [*[x] * x.requires_grad, *network.parameters()]
-    torch.testing.assert_close(found, torch.autograd.grad(expected, leaves, program.output_grad), atol=1e-3, rtol=1e-4)
 
 
 @every_layer

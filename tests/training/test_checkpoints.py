@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import RandomSampler
 
 import torchpipes as tp
-from tests.training.schedules import SCHEDULES
+from tests.training.cases import SCHEDULES
 from tests.training.stored_preset import version_1_preset
 from tests.training.support import (
     LearnedScale,

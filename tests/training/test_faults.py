@@ -2,15 +2,13 @@
 
 import copy
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import torchpipes as tp
+from tests.support import run_python
 from tests.training.support import (
     assert_identical,
     each_kind,
@@ -30,9 +28,8 @@ UNFINISHED = ".torchpipes-unfinished-"
 def outcomes(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("forking a process that has used torch is safe only on Linux")
-    command = [sys.executable, "-m", "tests.training.victims", tmp_path_factory.mktemp("faults")]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))
+    folder = tmp_path_factory.mktemp("faults")
+    return json.loads(run_python("-m", "tests.training.victims", folder, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""))
 
 
 @pytest.mark.parametrize(

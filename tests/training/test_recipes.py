@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchpipes as tp
-from tests.training.steps.fits import assert_same_fit, fit, hidden, make_task
+from tests.training.steps.support import assert_same_fit, fit, hidden, make_task
 from torchpipes import nn, po, t_clbk, t_opt
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler as torch_lr
 
 import torchpipes as tp
-from tests.training.schedules import BY_STEP, SCHEDULES
+from tests.training.cases import BY_STEP, SCHEDULES
 from tests.training.support import (
     fit,
     task_of,

@@ -7,7 +7,7 @@ from pathlib import Path
 import cloudpickle
 
 import torchpipes as tp
-from tests.training.steps.fits import fit, hidden, make_task
+from tests.training.steps.support import fit, hidden, make_task
 from torchpipes import nn, t_clbk, t_loss, t_opt
 
 THAW = t_clbk("unfreeze", starting_weights="head", unfreeze=[{"weights": "linear", "batch": 3}])

@@ -1,15 +1,13 @@
-import os
 import pickle
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
-from tests.training.steps.fits import assert_same_fit, fit, hidden
+from tests.support import run_python
 from tests.training.steps.shared_fits import LIKE_ONE_PROCESS
+from tests.training.steps.support import assert_same_fit, fit, hidden
+from tests.training.support import assert_identical
 
 
 @pytest.fixture(scope="module")
@@ -18,20 +16,14 @@ def folder(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.training.steps.shared_fits", folder]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    subprocess.run(command, cwd=Path(__file__).parents[3], env=os.environ | loopback, check=True, timeout=200)
+    run_python("-m", "torch.distributed.run", *launch, "-m", "tests.training.steps.shared_fits", folder, **loopback)
     return folder
 
 
 @pytest.fixture(scope="module")
 def ranks(folder):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
-
-
-def assert_identical(first, second):
-    assert first.history.equals(second.history)
-    torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", LIKE_ONE_PROCESS)

@@ -1,34 +1,13 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 
 import torchpipes as tp
-from tests.training.steps.fits import N_ROWS, hidden, make_task
-from tests.training.steps.test_fast import ADAM, GRAPHS, REPLAYED
-from torchpipes import nn, po, t_clbk
+from tests.training.steps.cases import GRAPHS, REPLAYED
+from tests.training.steps.support import assert_same_member, assert_stack_equals_single_fits, hidden, job, make_task
+from torchpipes import nn, t_clbk
 from torchpipes.training.loop import run_jobs
 from torchpipes.training.stackable import stack_key, stack_limit
-
-
-def job(layers, kind="multiclass", rows=N_ROWS, weights=False, **values):
-    model = po("torch_model_regr" if kind == "regr" else "torch_model_classif")
-    graph = po("torch_ingress_num") >> layers >> nn("head") >> model
-    values = {"epochs": 3, "batch_size": 16, "seed": 1, "device": "cpu", "optimizer": ADAM, **values}
-    return tp.as_learner(graph, **values).prepare(make_task(kind, weights), range(rows)).job
-
-
-def assert_same(first, second):
-    np.testing.assert_allclose(first.history, second.history, rtol=1e-3, atol=1e-4)
-    torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=1e-3, atol=1e-4)
-
-
-def assert_stack_equals_single_fits(jobs):
-    assert len({stack_key(one) for one in jobs}) == 1
-    for one, member in zip(jobs, stacked := run_jobs(jobs), strict=True):
-        assert member.step == f"stacked: {len(jobs)} members"
-        assert_same(member, *run_jobs([one]))
-    return stacked
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -76,7 +55,7 @@ def test_a_member_that_diverges_harms_no_other():
     assert isinstance(results[1], tp.TrainingError)
     for position in (0, 2):
         assert results[position].step == "stacked: 3 members"
-        assert_same(results[position], *run_jobs([jobs[position]]))
+        assert_same_member(results[position], *run_jobs([jobs[position]]))
 
 
 def test_a_users_random_layer_draws_from_its_members_own_seed():

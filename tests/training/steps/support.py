@@ -1,8 +1,13 @@
+"""Small fits and jobs, and comparisons between the kinds of step."""
+
 import numpy as np
 import torch
 
 import torchpipes as tp
+from tests.training.steps.cases import ADAM
 from torchpipes import nn, po
+from torchpipes.training.loop import run_jobs
+from torchpipes.training.stackable import stack_key
 
 N_ROWS = 46  # leaves a short last batch
 
@@ -48,3 +53,23 @@ def assert_matches_plain(layers, task=None, **values):
     assert plain.model.step == "plain"
     assert_same_fit(fast, plain)
     return fast.model.step
+
+
+def job(layers, kind="multiclass", rows=N_ROWS, weights=False, **values):
+    model = po("torch_model_regr" if kind == "regr" else "torch_model_classif")
+    graph = po("torch_ingress_num") >> layers >> nn("head") >> model
+    values = {"epochs": 3, "batch_size": 16, "seed": 1, "device": "cpu", "optimizer": ADAM, **values}
+    return tp.as_learner(graph, **values).prepare(make_task(kind, weights), range(rows)).job
+
+
+def assert_same_member(first, second):
+    np.testing.assert_allclose(first.history, second.history, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def assert_stack_equals_single_fits(jobs):
+    assert len({stack_key(one) for one in jobs}) == 1
+    for one, member in zip(jobs, stacked := run_jobs(jobs), strict=True):
+        assert member.step == f"stacked: {len(jobs)} members"
+        assert_same_member(member, *run_jobs([one]))
+    return stacked
