@@ -14,27 +14,78 @@ _is_preset = ContextVar("is_preset", default=False)
 
 
 class Error(Exception):
-    """Base of every exception that torchpipes raises on purpose."""
+    """Base of every exception that torchpipes raises on purpose.
+
+    Example:
+        >>> try:
+        ...     tp.nn("linear", out_features=0)
+        ... except tp.Error as error:
+        ...     print(type(error).__name__)
+        ParamError
+    """
 
 
 class ShapeError(Error, ValueError):
-    """A tensor's shape, dtype or memory layout does not fit an op."""
+    """A tensor's shape, dtype or memory layout does not fit an op.
+
+    Example:
+        >>> try:
+        ...     tp.nn("conv2d", out_channels=8, kernel_size=3).shapes_out((None, 4))
+        ... except tp.ShapeError as error:
+        ...     print(error)
+        conv2d: The input must have 4 axes, the batch included, got 2 in (None, 4).
+          values: out_channels=8, kernel_size=3, stride=1, dilation=1, groups=1, bias=True, padding=0,
+        padding_mode='zeros'
+          input: (None, 4)
+    """
 
 
 class ParamError(Error, ValueError):
-    """A parameter is unknown, missing or has an invalid value."""
+    """A parameter is unknown, missing or has an invalid value.
+
+    Example:
+        >>> try:
+        ...     tp.nn("dropout", p=2)
+        ... except tp.ParamError as error:
+        ...     print(error)
+        nn_dropout: p=2 is invalid: input should be less than or equal to 1.
+    """
 
 
 class GraphError(Error, ValueError):
-    """Ops are named or connected in a way that cannot run."""
+    """Ops are named or connected in a way that cannot run.
+
+    Example:
+        >>> try:
+        ...     tp.nn("relu", id="a") >> tp.nn("tanh", id="a")
+        ... except tp.GraphError as error:
+        ...     print(error)
+        Two ops have the id 'a'. Give one another id=, or leave id= out to have them numbered.
+    """
 
 
 class DataError(Error, ValueError):
-    """A table cannot be used as it is."""
+    """A table cannot be used as it is.
+
+    Example:
+        >>> try:
+        ...     tp.as_task_classif({"x": [1, 2], "y": ["a", "a"]}, "y")
+        ... except tp.DataError as error:
+        ...     print(error)
+        The target 'y' has only the class 'a'; at least two are needed.
+    """
 
 
 class TrainingError(Error, RuntimeError):
-    """Training failed, or its result was asked for before it ran."""
+    """Training failed, or its result was asked for before it ran.
+
+    Example:
+        >>> try:
+        ...     tp.lrn("classif.mlp").predict(tp.tsk("penguins"))
+        ... except tp.TrainingError as error:
+        ...     print(error)
+        The learner classif.mlp is not trained. Call learner.train(task) first.
+    """
 
 
 class NotTrainedError(TrainingError, AttributeError):
@@ -46,21 +97,60 @@ class NotTrainedError(TrainingError, AttributeError):
 
 
 class SaveError(Error, TypeError):
-    """Something cannot be stored in a file that holds no code. `culprit` is that value, to register it by."""
+    """Something cannot be stored in a saved file, which holds no code.
+
+    Attributes:
+        culprit: The value that cannot be stored, so that you can register it.
+
+    Example:
+        >>> try:
+        ...     tp.save(tp.as_graph(tp.nn("fn", lambda x: 2 * x)), "graph.zip")
+        ... except tp.SaveError as error:
+        ...     print(error.culprit.__name__)
+        <lambda>
+    """
 
     culprit: object = None
 
 
 class LoadError(Error, ValueError):
-    """A stored file cannot be read."""
+    """A stored file cannot be read.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("notes.txt").write_text("not a model")
+        >>> try:
+        ...     tp.load("notes.txt")
+        ... except tp.LoadError as error:
+        ...     print(error)
+        notes.txt cannot be read as a model: it is cut off, damaged or of another format...
+    """
 
 
 class ExportError(Error, ValueError):
-    """A learner has a part that cannot be exported."""
+    """A learner has a part that cannot be exported.
+
+    Example:
+        >>> from sklearn.dummy import DummyRegressor
+        >>> task = tp.as_task_regr({"x": [0, 1], "y": [2, 5]}, "y")
+        >>> try:
+        ...     tp.export_program(tp.as_learner(DummyRegressor()).train(task))
+        ... except tp.ExportError as error:
+        ...     print(error)
+        DummyRegressor is not one network. A bag's members are, and export_onnx takes a whole bag.
+    """
 
 
 class RegistryError(Error, KeyError):
-    """A registry key is unknown or taken."""
+    """A registry key is unknown or taken.
+
+    Example:
+        >>> try:
+        ...     tp.tsk("pengiuns")
+        ... except tp.RegistryError as error:
+        ...     print(error)
+        There is no 'pengiuns' among the tasks. Did you mean 'penguins'?
+    """
 
     __str__ = Exception.__str__  # KeyError would print the message in quotes
 

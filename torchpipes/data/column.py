@@ -28,15 +28,34 @@ _RARE_BELOW, _MAX_SHARE_OF_UNIQUE = 4, 0.2
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Column:
-    """A view that copies nothing until it is read, and then only the part that is asked for.
+    """One feature of a task: a view that copies nothing until it is read, and then only the part that is asked for.
 
-    Numbers are NaN where missing, dates are seconds since 1970 on the clock of `timezone`, and
-    categories are positions in `levels`, or -1 where missing. The levels of a `category` column
-    are `declared`: their spaces count, and a blank one is a level. Durations are seconds. Lazy
-    tensors are the numbers of their items in `loader`.
+    Numbers are NaN where missing, dates are seconds since 1970 in the local time of `timezone`, and categories are
+    positions in `levels`, or -1 where missing. Durations are seconds. Lazy tensors are the indices of their items
+    in `loader`.
 
-    In place of rows and levels, a schema has `label_types`, whether the column `was_empty`, and its
-    `known_labels` unless new ones are to be expected, as with names and ids.
+    A trained model keeps each column's `schema()`, which has no rows or levels. The last three attributes stand in
+    for them.
+
+    Attributes:
+        kind: "numeric", "integer", "logical", "factor", "ordered", "date" or "lazy_tensor".
+        data: The stored values, before `rows` and `steps` are applied.
+        levels: The labels of a categorical column.
+        timezone: The time zone of a date column, if it has one.
+        rows: The positions in `data` that the view selects, or None for all.
+        steps: Functions that are applied in order when the column is read. `map` adds one.
+        declared: The levels come from a `category` dtype, so their spaces count, and a blank one is a level.
+        is_duration: The numbers were read from time differences.
+        loader: What reads the tensors of a lazy column.
+        label_types: The types of the training labels: "text", "numbers" or "objects".
+        known_labels: The training labels. None if new ones are to be expected, as with names and ids.
+        was_empty: All training values were missing.
+
+    Example:
+        >>> import numpy as np
+        >>> column = tp.Column("numeric", np.array([1.0, 4.0, np.nan]))
+        >>> column.map(np.sqrt).read()
+        array([ 1.,  2., nan])
     """
 
     kind: Kind

@@ -25,7 +25,22 @@ PredictType = Literal["response", "prob"]
 
 
 class Measure(params.Configurable):
-    """A score of a prediction. A subclass defines `_score`, and says in `minimize` which way is better."""
+    """Base of the scores of a prediction. A subclass defines `_score`, and may declare `Params`.
+
+    Attributes:
+        minimize: Whether lower is better. None if that is unknown.
+        predict_type: What is scored: "response" or "prob".
+        task_types: The kinds of task that it applies to, or None for all.
+
+    Example:
+        >>> class MaxError(tp.Measure):
+        ...     default_id, minimize = "max_error", True
+        ...     def _score(self, prediction):
+        ...         return (prediction.truth - prediction.response).abs().max()
+        >>> task = tp.as_task_regr({"x": [0, 1], "y": [2.0, 5.0]}, "y")
+        >>> MaxError().score(tp.Prediction(task, [2.5, 3.0]))
+        2.0
+    """
 
     task_types: ClassVar[tuple[str, ...] | None] = None
     minimize: bool | None = None
@@ -110,9 +125,23 @@ class MetricMeasure(Measure):
 
 
 def as_measure(measure: Any, **options: Any) -> Measure:
-    """A measure from a key, a measure or a metric function.
+    """Make a measure from a key, a measure or a metric function.
 
-    A function takes the options `id`, `minimize` and `predict_type` ("response" or "prob").
+    Args:
+        measure: A key of `mlr_measures`, a `Measure`, or a function of the truth and the prediction, such as one
+            of scikit-learn's metrics.
+        options: For a function, `id`, `minimize` and `predict_type` ("response" or "prob"). The last two are
+            guessed from scikit-learn's naming conventions. For a key or a measure, `id` and its parameters.
+
+    Returns:
+        A new `Measure`.
+
+    Example:
+        >>> def max_error(truth, response):
+        ...     return (truth - response).abs().max()
+        >>> measure = tp.as_measure(max_error)
+        >>> measure.id, measure.minimize
+        ('max_error', True)
     """
     return MetricMeasure(measure, **options) if callable(measure) else msr(measure, **options)
 

@@ -21,7 +21,26 @@ if TYPE_CHECKING:
 
 
 class Prediction:
-    """One predicted value for each row of a task. It carries the index of the task's frame."""
+    """One predicted value for each row of a task. It carries the index of the task's frame.
+
+    A learner's `predict` returns a subclass that suits the task. A new kind of task may use this class as it is.
+
+    Args:
+        task: The rows that were predicted.
+        values: One entry for each row.
+
+    Attributes:
+        response: The predicted values.
+        truth: The target's values.
+        row_ids: The positions of the rows in the original frame.
+
+    Example:
+        >>> task = tp.as_task_regr({"x": [0, 1], "y": [2.0, 5.0]}, "y")
+        >>> tp.Prediction(task, [2.5, 3.0]).to_frame()
+           truth  response
+        0    2.0       2.5
+        1    5.0       3.0
+    """
 
     def __init__(self, task: Task, values: Any) -> None:
         self.task = task
@@ -103,7 +122,20 @@ class Prediction:
 
 
 class PredictionRegr(Prediction):
-    """Predicted numbers, in the target's units."""
+    """Predicted numbers, in the target's units.
+
+    Attributes:
+        values: An array of the shape `(rows, targets)`.
+        response, truth: A Series, or a DataFrame for several targets.
+
+    Example:
+        >>> import numpy as np
+        >>> task = tp.as_task_regr({"x": [0, 1], "y": [2.0, 5.0]}, "y")
+        >>> tp.PredictionRegr(task, np.array([[2.5], [3.0]])).to_frame()
+           truth  response
+        0    2.0       2.5
+        1    5.0       3.0
+    """
 
     @property
     def response(self) -> Any:
@@ -143,7 +175,22 @@ class ProbabilisticPrediction(Prediction):
 
 
 class PredictionClassif(ProbabilisticPrediction):
-    """The probability of each class, and the class that is chosen."""
+    """The probability of each class, and the class that is chosen.
+
+    Attributes:
+        values: The probabilities, as an array of the shape `(rows, classes)`.
+        prob: The same as a DataFrame, with one column for each class.
+        response, truth: The predicted and the true labels.
+        confusion: The confusion matrix.
+        threshold: With two classes, the probability from which the response is positive.
+
+    Example:
+        >>> import numpy as np
+        >>> task = tp.as_task_classif({"x": [0, 1], "y": ["no", "yes"]}, "y")
+        >>> prediction = tp.PredictionClassif(task, np.array([[0.9, 0.1], [0.6, 0.4]]))
+        >>> prediction.score("classif.ce"), prediction.with_threshold(0.3).response.tolist()
+        (0.5, ['no', 'yes'])
+    """
 
     task: TaskClassif
 
@@ -194,7 +241,22 @@ class PredictionClassif(ProbabilisticPrediction):
 
 
 class PredictionMultilabel(ProbabilisticPrediction):
-    """The probability of each label, and whether it applies."""
+    """The probability of each label, and whether it applies.
+
+    Attributes:
+        values: The probabilities, as an array of the shape `(rows, labels)`.
+        prob: The same as a DataFrame, with one column for each label.
+        response, truth: The predicted and the true values, in one column for each label.
+        threshold: The probability from which a label applies.
+
+    Example:
+        >>> import numpy as np
+        >>> task = tp.as_task_multilabel({"x": [0, 1], "cat": [1, 0], "dog": [1, 1]}, ["cat", "dog"])
+        >>> tp.PredictionMultilabel(task, np.array([[0.9, 0.6], [0.2, 0.7]])).response
+             cat   dog
+        0   True  True
+        1  False  True
+    """
 
     @property
     def response(self) -> Any:

@@ -104,17 +104,45 @@ SelectorParam = Annotated[Callable[[Task], Iterable[str]], pydantic.BeforeValida
 
 
 def selector_all() -> Selector:
-    """Every feature."""
+    """Select every feature.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_all()(task)
+        ['a', 'b', 'c', 'd']
+    """
     return Selector("all")
 
 
 def selector_none() -> Selector:
-    """No feature."""
+    """Select no feature.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_none()(tp.tsk("penguins"))
+        []
+    """
     return Selector("none")
 
 
 def selector_type(types: str | Iterable[str]) -> Selector:
-    """Features of these types: numeric, integer, logical, factor, ordered, date or lazy_tensor."""
+    """Select the features of some types.
+
+    Args:
+        types: One or several of "numeric", "integer", "logical", "factor", "ordered", "date" and "lazy_tensor".
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_type("factor")(tp.tsk("penguins"))
+        ['island', 'sex']
+    """
     kinds = tuple(as_names(types))
     for kind in kinds:
         if kind not in get_args(Kind.__value__):
@@ -123,7 +151,18 @@ def selector_type(types: str | Iterable[str]) -> Selector:
 
 
 def selector_grep(pattern: str) -> Selector:
-    """Features whose name has a match of a regular expression."""
+    """Select the features whose name matches a regular expression.
+
+    Args:
+        pattern: The expression, which may match anywhere in the name.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_grep("^bill")(tp.tsk("penguins"))
+        ['bill_length_mm', 'bill_depth_mm']
+    """
     try:
         return Selector("grep", (re.compile(pattern).pattern,))
     except re.error as error:
@@ -131,66 +170,194 @@ def selector_grep(pattern: str) -> Selector:
 
 
 def selector_name(names: Iterable[Hashable], assert_present: bool = False) -> Selector:
-    """Features with these names."""
+    """Select features by name.
+
+    Args:
+        names: One or several names.
+        assert_present: Raise if the task lacks one of them. By default, it is ignored.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_name(["year", "age"])(tp.tsk("penguins"))
+        ['year']
+    """
     # Only the task tells whether a tuple is one name or several.
     return Selector("name", (names if isinstance(names, tuple) else tuple(as_names(names)), assert_present))
 
 
 def selector_missing() -> Selector:
-    """Features with a missing value."""
+    """Select the features that have a missing value.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_missing()(tp.tsk("penguins"))
+        ['bill_length_mm', 'bill_depth_mm', 'flipper_length_mm', 'body_mass_g', 'sex']
+    """
     return Selector("missing")
 
 
 def selector_non_missing() -> Selector:
-    """Features without missing values."""
+    """Select the features that have no missing value.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_non_missing()(tp.tsk("penguins"))
+        ['island', 'year']
+    """
     return Selector("non_missing")
 
 
 def selector_cardinality_greater_than(n: int) -> Selector:
-    """Categorical features with more than `n` levels."""
+    """Select the categorical features that have many levels.
+
+    Args:
+        n: A feature needs more levels than this.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_cardinality_greater_than(2)(tp.tsk("penguins"))
+        ['island']
+    """
     return Selector("cardinality_greater_than", (n,))
 
 
 def selector_positive() -> Selector:
-    """Numeric features whose values are all above zero."""
+    """Select the numeric features whose values are all above zero.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_positive()(task)
+        ['a']
+    """
     return Selector("positive")
 
 
 def selector_negative() -> Selector:
-    """Numeric features whose values are all below zero."""
+    """Select the numeric features whose values are all below zero.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_negative()(task)
+        ['d']
+    """
     return Selector("negative")
 
 
 def selector_non_negative() -> Selector:
-    """Numeric features without a value below zero."""
+    """Select the numeric features that have no value below zero.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_non_negative()(task)
+        ['a', 'b']
+    """
     return Selector("non_negative")
 
 
 def selector_non_positive() -> Selector:
-    """Numeric features without a value above zero."""
+    """Select the numeric features that have no value above zero.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_non_positive()(task)
+        ['c', 'd']
+    """
     return Selector("non_positive")
 
 
 def selector_non_zero() -> Selector:
-    """Numeric features without a zero."""
+    """Select the numeric features that have no zero.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> task = tp.as_task_regr({"a": [1, 2], "b": [0, 1], "c": [-1, 0], "d": [-2, -1], "y": [3, 4]}, "y")
+        >>> tp.selector_non_zero()(task)
+        ['a', 'd']
+    """
     return Selector("non_zero")
 
 
 def selector_invert(selector: SelectorLike) -> Selector:
-    """The features that `selector` leaves."""
+    """Select the features that another selector does not, as `~selector` does.
+
+    Args:
+        selector: A selector, a function from a task to names, or a list of names.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_invert(tp.selector_missing())(tp.tsk("penguins"))
+        ['island', 'year']
+    """
     return Selector("invert", (as_selector(selector),))
 
 
 def selector_union(first: SelectorLike, second: SelectorLike) -> Selector:
-    """The features that either chooses."""
+    """Select the features that either selector chooses, as `first | second` does.
+
+    Args:
+        first, second: Selectors, functions from a task to names, or lists of names.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_union(tp.selector_type("factor"), ["year"])(tp.tsk("penguins"))
+        ['island', 'sex', 'year']
+    """
     return Selector("union", (as_selector(first), as_selector(second)))
 
 
 def selector_intersect(first: SelectorLike, second: SelectorLike) -> Selector:
-    """The features that both choose."""
+    """Select the features that both selectors choose, as `first & second` does.
+
+    Args:
+        first, second: Selectors, functions from a task to names, or lists of names.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_intersect(tp.selector_type("factor"), tp.selector_missing())(tp.tsk("penguins"))
+        ['sex']
+    """
     return Selector("intersect", (as_selector(first), as_selector(second)))
 
 
 def selector_setdiff(first: SelectorLike, second: SelectorLike) -> Selector:
-    """The features that the first chooses and the second does not."""
+    """Select the features that the first selector chooses and the second does not, as `first - second` does.
+
+    Args:
+        first, second: Selectors, functions from a task to names, or lists of names.
+
+    Returns:
+        A selector: a function from a task to feature names, as `affect_columns=` takes it.
+
+    Example:
+        >>> tp.selector_setdiff(tp.selector_type("factor"), ["sex"])(tp.tsk("penguins"))
+        ['island']
+    """
     return Selector("setdiff", (as_selector(first), as_selector(second)))

@@ -28,7 +28,23 @@ class Split:
 
 
 def partition(task: Task, ratio: float | Sequence[float] = 0.67, seed: int | None = None) -> Split:
-    """Split the rows at random. `ratio` is the share that trains, or the shares that train and test."""
+    """Split a task's rows at random. Classes keep their shares, and groups stay together.
+
+    Args:
+        task: The task.
+        ratio: The share of the rows for training, or the shares for training and testing. With two shares, the
+            remaining rows are for validation.
+        seed: Makes the split reproducible.
+
+    Returns:
+        The sorted row ids, as `train`, `test` and `validation`. They unpack in that order, with one ratio
+        without `validation`.
+
+    Example:
+        >>> train, test = tp.partition(tp.tsk("penguins"), 0.75, seed=1)
+        >>> len(train), len(test)
+        (258, 86)
+    """
     require_task(task)
     ratios = np.atleast_1d(np.asarray(ratio, dtype=float))
     if len(ratios) not in (1, 2) or not (ratios > 0).all() or not ratios.sum() < 1:
@@ -120,7 +136,19 @@ def _interleave(strata: Array, rng: np.random.Generator) -> Array:
 
 
 class Resampling(params.Configurable):
-    """A way to split a task into training and test rows, once or several times."""
+    """Base of the ways to split a task into training and test rows, once or several times.
+
+    `rsmp` makes the built-in ones. A subclass defines `_positions`, which yields the positions of the training
+    and the test rows of each split, and may declare `Params`.
+
+    Example:
+        >>> class EveryOther(tp.Resampling):
+        ...     def _positions(self, task, rng):
+        ...         yield range(0, task.nrow, 2), range(1, task.nrow, 2)
+        >>> [split] = EveryOther().split(tp.tsk("penguins"))
+        >>> split.test[:3]
+        array([1, 3, 5])
+    """
 
     def split(self, task: Task, seed: int | None = None) -> list[Split]:
         """The row ids of each split."""

@@ -40,9 +40,21 @@ class Task:
     Args:
         data: A pandas, polars or Arrow table, a numpy array, or a dict of columns.
         target: The name of the target column, a list of names, or the target's values.
+        id: The task's name in messages and results.
         weights: The name of a column that weights the rows in the loss and in measures.
         group: The name of a column whose equal values stay together in every split.
         features: The names of the features. By default, all other columns.
+
+    Example:
+        >>> import torch
+        >>> class TaskCounts(tp.Task):
+        ...     task_type, output_dim, default_loss = "counts", 1, torch.nn.PoissonNLLLoss
+        ...     def encode_target(self):
+        ...         return torch.tensor(self.truth().to_numpy()).float().unsqueeze(1)
+        ...     def prediction(self, output):
+        ...         return tp.PredictionRegr(self, output.exp().numpy())
+        >>> TaskCounts({"age": [30, 50], "visits": [1, 4]}, "visits").feature_names
+        ['age']
     """
 
     task_type: ClassVar[str]
@@ -415,7 +427,18 @@ class Task:
 
 
 def output_dim_for(task: Task) -> int:
-    """The width of a network's output for a task: 1 for a binary task or one numeric target."""
+    """Get the width that a network's output must have for a task.
+
+    Args:
+        task: The task.
+
+    Returns:
+        The number of classes, labels or numeric targets, but 1 for two classes.
+
+    Example:
+        >>> tp.output_dim_for(tp.tsk("penguins"))
+        3
+    """
     return task.output_dim
 
 

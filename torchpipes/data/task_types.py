@@ -26,8 +26,17 @@ _CLASS_CODES: WeakKeyDictionary[Task, Array] = WeakKeyDictionary()
 class TaskClassif(Task):
     """A task that has one class for each row, or one column of probabilities for each class.
 
-    Classes are sorted, or in category order. A binary task has one logit, that of `positive`,
-    which is by default the last class.
+    Classes are sorted, or in category order. A binary task has one logit, that of `positive`.
+
+    Args:
+        data, target: As for `Task`.
+        positive: Which of two classes is the positive one. By default, the last.
+        roles: `id`, `weights`, `group` and `features`, as for `Task`.
+
+    Example:
+        >>> task = tp.TaskClassif({"age": [30, 50, 40], "churn": ["no", "yes", "no"]}, "churn")
+        >>> task.class_names, task.positive
+        (['no', 'yes'], 'yes')
     """
 
     task_type = "classif"
@@ -155,7 +164,16 @@ class TaskClassif(Task):
 
 
 class TaskMultilabel(Task):
-    """A task with one target column for each label, true where the label applies."""
+    """A task with one target column for each label, true where the label applies.
+
+    Args:
+        data, id, weights, group, features: As for `Task`.
+        target: The names of the label columns, or their values: True and False, or 1 and 0.
+
+    Example:
+        >>> tp.TaskMultilabel({"x": [0, 1], "cat": [1, 0], "dog": [1, 1]}, ["cat", "dog"]).output_dim
+        2
+    """
 
     task_type = "multilabel"
     default_measure = "multilabel.hamming"
@@ -175,7 +193,15 @@ class TaskMultilabel(Task):
 
 
 class TaskRegr(Task):
-    """A task with one or several numeric targets."""
+    """A task with one or several numeric targets.
+
+    Args:
+        data, target, id, weights, group, features: As for `Task`.
+
+    Example:
+        >>> tp.TaskRegr({"area": [50, 80], "rent": [700, 1000]}, "rent").truth().tolist()
+        [700.0, 1000.0]
+    """
 
     task_type = "regr"
     default_measure = "regr.mse"
@@ -200,17 +226,63 @@ class TaskRegr(Task):
 
 
 def as_task_classif(data: Any, target: Any, *, positive: Hashable | None = None, **roles: Any) -> TaskClassif:
-    """A classification task. `id=`, `weights=`, `group=` and `features=` are those of `Task`."""
+    """Make a classification task from a table.
+
+    Args:
+        data: A pandas, polars or Arrow table, a numpy array, or a dict of columns.
+        target: The name of the column of classes, or its values. Several columns are class probabilities.
+        positive: Which of two classes is the positive one. By default, the last.
+        roles: `id`, `weights`, `group` and `features`, as for `Task`.
+
+    Returns:
+        A `TaskClassif`.
+
+    Example:
+        >>> tp.as_task_classif({"age": [30, 50, 40], "churn": ["no", "yes", "no"]}, "churn")
+        <TaskClassif task: 3 rows, 1 features>
+          target: 'churn' (classes: 'no', 'yes'; positive: 'yes')
+          integer (1): 'age'
+    """
     return TaskClassif(data, target, positive=positive, **roles)
 
 
 def as_task_multilabel(data: Any, target: Any, **roles: Any) -> TaskMultilabel:
-    """A task with several true-or-false targets. The other arguments are those of `Task`."""
+    """Make a task with several true-or-false targets from a table.
+
+    Args:
+        data: A pandas, polars or Arrow table, a numpy array, or a dict of columns.
+        target: The names of the label columns, or their values: True and False, or 1 and 0.
+        roles: `id`, `weights`, `group` and `features`, as for `Task`.
+
+    Returns:
+        A `TaskMultilabel`.
+
+    Example:
+        >>> tp.as_task_multilabel({"x": [0, 1], "cat": [1, 0], "dog": [1, 1]}, ["cat", "dog"])
+        <TaskMultilabel task: 2 rows, 1 features>
+          target: 'cat', 'dog'
+          integer (1): 'x'
+    """
     return TaskMultilabel(data, target, **roles)
 
 
 def as_task_regr(data: Any, target: Any, **roles: Any) -> TaskRegr:
-    """A regression task. `id=`, `weights=`, `group=` and `features=` are those of `Task`."""
+    """Make a regression task from a table.
+
+    Args:
+        data: A pandas, polars or Arrow table, a numpy array, or a dict of columns.
+        target: The name of the target column, a list of names, or the target's values.
+        roles: `id`, `weights`, `group` and `features`, as for `Task`.
+
+    Returns:
+        A `TaskRegr`.
+
+    Example:
+        >>> tp.as_task_regr({"area": [50, 80], "rent": [700, 1000]}, "rent", id="flats")
+        <TaskRegr flats: 2 rows, 1 features>
+          target: 'rent'
+          integer (1): 'area'
+    """
     return TaskRegr(data, target, **roles)
 
 

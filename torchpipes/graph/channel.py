@@ -19,7 +19,16 @@ NO_OP = Inactive.NO_OP
 
 
 class Channel(NamedTuple):
-    """A name, and the class of what passes in training and in prediction. `object` matches all."""
+    """One input or output of an op: its name, and the types that pass through it.
+
+    Attributes:
+        name: The name. An input named "..." takes any number of edges.
+        train, predict: The class of what passes in training and in prediction. `object` matches all.
+
+    Example:
+        >>> tp.po("scale").input == (tp.Channel("input", tp.Task, tp.Task),)
+        True
+    """
 
     name: str
     train: type = object

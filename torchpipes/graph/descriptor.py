@@ -28,7 +28,20 @@ if TYPE_CHECKING:
 class ModelDescriptor:
     """A network up to some output, its task, and the loss, optimizer and callbacks set so far.
 
-    It is immutable: each op returns a new one, which shares the layers before it.
+    Layer ops pass it on in training. It has no weights. It is immutable: each op returns a new one, which shares
+    the layers before it.
+
+    Attributes:
+        pointer, pointer_shape: The op id and channel of the output that the next op gets, and its shape.
+        ingress: The shapes of the network's inputs by id.
+        layers: The inputs and layers so far.
+        task, loss, optimizer, callbacks: What earlier ops have set.
+
+    Example:
+        >>> graph = tp.po("torch_ingress_num") >> tp.nn("linear", out_features=8)
+        >>> [descriptor] = graph.train(tp.tsk("penguins").select(["year"]))
+        >>> isinstance(descriptor, tp.ModelDescriptor), descriptor.pointer, descriptor.pointer_shape
+        (True, ('linear', 'output'), (None, 8))
     """
 
     sources: tuple[Source, ...]  # several after a union
@@ -119,7 +132,20 @@ def _only(what: str, first: Any, second: Any) -> Any:
 
 
 def model_descriptor_union(*descriptors: ModelDescriptor) -> ModelDescriptor:
-    """One descriptor with the layers, inputs and outputs of several. Layers that they share stay shared."""
+    """Combine several descriptors into one. Layers that they share stay shared.
+
+    Args:
+        descriptors: One or more, as `graph.train(task)` returns them.
+
+    Returns:
+        A descriptor with the layers, inputs and outputs of all.
+
+    Example:
+        >>> graph = tp.po("torch_ingress_num") >> [tp.nn("relu"), tp.nn("tanh")]
+        >>> union = tp.model_descriptor_union(*graph.train(tp.tsk("penguins").select(["year"])))
+        >>> [layer.id for layer in union.layers]
+        ['torch_ingress_num', 'relu', 'tanh']
+    """
     for descriptor in descriptors or [None]:
         if not isinstance(descriptor, ModelDescriptor):
             raise GraphError(f"Expected a ModelDescriptor, as graph.train(task) returns them, got {descriptor!r}.")
@@ -134,15 +160,23 @@ def model_descriptor_to_module(
     output_pointers: Iterable[tuple[str, str] | str] | None = None,
     list_output: bool = False,
 ) -> torch.fx.GraphModule:
-    """A plain PyTorch module with fresh weights, whose layers are named after the ops.
-
-    It takes one tensor for each ingress op, by position or by id. It returns a tensor, or, with
-    several outputs or `list_output`, a dict by `<op id>.<channel>`.
+    """Build the network that a descriptor describes.
 
     Args:
         model_descriptor: A descriptor, or a list of them as `graph.train` returns it.
         output_pointers: The outputs, as `(id, channel)`, `"id.channel"` or `"id"`. By default the
             descriptors' own. Layers that they do not need are left out.
+        list_output: Make the module return a dict even if it has one output.
+
+    Returns:
+        A plain PyTorch module with fresh weights, whose layers are named after the ops. It takes one tensor for
+        each ingress op, by position or by id. It returns a tensor, or, with several outputs or `list_output`, a
+        dict by `<op id>.<channel>`.
+
+    Example:
+        >>> graph = tp.po("torch_ingress_num") >> tp.nn("head")
+        >>> tp.model_descriptor_to_module(graph.train(tp.tsk("penguins").select(["year"]))).head
+        Linear(in_features=1, out_features=3, bias=True)
     """
     is_list = isinstance(model_descriptor, Sequence)
     union = model_descriptor_union(*(model_descriptor if is_list else [model_descriptor]))  # type: ignore[misc]

@@ -41,6 +41,11 @@ class Graph(Chainable):
     """Ops connected by edges. Make one with `>>` and `gunion`, or with `add_pipeop` and `add_edge`.
 
     A channel without an edge is a free input or output of the graph, named `<op id>.<channel>`.
+
+    Example:
+        >>> graph = tp.Graph().add_pipeop(tp.nn("linear", out_features=8)).add_pipeop(tp.nn("relu"))
+        >>> graph.add_edge("linear", "relu").shapes_out((None, 4))
+        {'relu.output': (None, 8)}
     """
 
     def __init__(self) -> None:
@@ -297,18 +302,52 @@ def _describe(op: PipeOp, items: list[Any]) -> list[Any]:
 
 
 def as_graph(graph: GraphLike) -> Graph:
-    """A copy of a graph, or a new one from an op or a list."""
+    """Convert an op, a graph or a list of them to a graph.
+
+    Args:
+        graph: An op or a graph; a list or dict of them, as for `gunion`; or None for an empty graph.
+
+    Returns:
+        A new graph, with its own copies of the ops.
+
+    Example:
+        >>> tp.as_graph(tp.nn("relu")).ids()
+        ['relu']
+    """
     return graph.clone() if isinstance(graph, Graph) else _graph(_blueprint(graph))
 
 
 def gunion(graphs: Iterable[GraphLike] | Mapping[str, GraphLike]) -> Graph:
-    """Copies of graphs side by side. None stands for a `nop`, and a dict's keys prefix the ids."""
+    """Put graphs side by side, with no edges between them.
+
+    Args:
+        graphs: Ops and graphs. None stands for a `nop`. A dict's keys prefix the ids.
+
+    Returns:
+        A new graph, with its own copies of the ops.
+
+    Example:
+        >>> residual = tp.gunion([tp.nn("linear", out_features=4), None]) >> tp.nn("merge_sum")
+        >>> residual.ids()
+        ['linear', 'nop', 'merge_sum']
+    """
     is_row = isinstance(graphs, Iterable) and not isinstance(graphs, Mapping | str)
     return _graph(_blueprint(list(graphs) if is_row else graphs))  # type: ignore[arg-type]
 
 
 def chain_graphs(graphs: Iterable[GraphLike]) -> Graph:
-    """The graphs joined by `>>`."""
+    """Join graphs in a row, as `>>` does.
+
+    Args:
+        graphs: Ops, graphs, and lists of parallel paths. None is skipped.
+
+    Returns:
+        A new graph, with its own copies of the ops.
+
+    Example:
+        >>> tp.chain_graphs(tp.nn("linear", out_features=width) >> tp.nn("relu") for width in (16, 8)).ids()
+        ['linear', 'relu', 'linear_1', 'relu_1']
+    """
     return _graph(reduce(Blueprint.then, map(_blueprint, graphs), _EMPTY))
 
 

@@ -40,10 +40,23 @@ class Chainable:
 class PipeOp(params.Configurable, Chainable):
     """One step of a graph, which learns a `state` in training and applies it in prediction.
 
-    A subclass defines `_train` and `_predict`, each from a list with one item an input edge to a
-    list with one item an output channel. `inname` and `outname` name the channels, and may be
-    properties that read `self.config`. `input_types` and `output_types` are the classes that
-    pass in training and in prediction.
+    A subclass defines `_train` and `_predict`. Each maps a list with one item for each input edge to a list with
+    one item for each output channel. `inname` and `outname` name the channels, and may be properties that read
+    `self.config`. `input_types` and `output_types` are the classes that pass in training and in prediction.
+
+    Args:
+        args: The constructor arguments that the nested class `Config` declares, in order.
+        kwargs: Constructor arguments, the parameters that the nested class `Params` declares, `id`, and
+            `param_vals`, a dict of parameter values.
+
+    Example:
+        >>> class FirstRows(tp.PipeOp):
+        ...     def _train(self, inputs):
+        ...         return [inputs[0].filter(range(100))]
+        ...     def _predict(self, inputs):
+        ...         return inputs
+        >>> FirstRows().train([tp.tsk("penguins")])[0].nrow
+        100
     """
 
     input_types: ClassVar[tuple[type, type]] = (object, object)

@@ -25,7 +25,7 @@ ShapesOut = Sequence[ShapeLike] | Mapping[str, ShapeLike]
 
 
 class PipeOpTorch(PipeOp):
-    """An op that adds a layer to a network. No data flows through it: it works on shapes.
+    """Base of the ops that add a layer to a network. No data flows through such an op: it works on shapes.
 
     A subclass sets `default_id` and `module_generator`, declares `Params`, and overrides what it
     needs of `_shapes_out`, `_shape_dependent_params` and `_make_module`. Tensors go to the module's
@@ -33,9 +33,18 @@ class PipeOpTorch(PipeOp):
 
     Attributes:
         input_dtypes: For each input in order, the dtypes that it accepts, or None for any.
-        only_moves_data: The module computes nothing, so its output's layout can be foreseen.
-        needs_layout: The module fails on some memory layouts, so that is checked when shapes are.
+        only_moves_data: The module only rearranges or copies values, so its output's strides can be predicted.
+        needs_layout: The module fails on some memory layouts, so the layout is checked along with the shapes.
         gives: For a built-in layer, the range of its values, which matters where it ends a network.
+
+    Example:
+        >>> import torch
+        >>> class Softmin(tp.PipeOpTorch):
+        ...     default_id, module_generator = "nn_softmin", torch.nn.Softmin
+        ...     class Params(tp.Params):
+        ...         dim: int = -1
+        >>> Softmin(dim=1).shapes_out((None, 4))
+        {'output': (None, 4)}
     """
 
     module_generator: ClassVar[Callable[..., torch.nn.Module]]

@@ -67,7 +67,21 @@ def restated(slot: Slot, **changes: Any) -> Slot:
 
 
 class ParamSet:
-    """Parameters by name, nested ones as `<prefix>.<name>`. Changes go straight to their owners."""
+    """A live view of an object's parameters by name, nested ones as `<prefix>.<name>`.
+
+    Ops, graphs and learners have one as `param_set`. Changes go straight to the objects that own the parameters.
+
+    Args:
+        owner: The object's id, for messages.
+        slots: A function that lists each parameter's name and where its value is stored.
+        frozen: The names of the constructor arguments, which cannot be set.
+
+    Example:
+        >>> graph = tp.nn("linear", out_features=8) >> tp.nn("dropout")
+        >>> param_set: tp.ParamSet = graph.param_set.set_values(dropout__p=0.1)
+        >>> param_set.get_values()
+        {'linear.out_features': 8, 'linear.bias': True, 'dropout.p': 0.1}
+    """
 
     def __init__(
         self, owner: str, slots: Callable[[], Iterable[tuple[str, Slot]]], frozen: Collection[str] = ()

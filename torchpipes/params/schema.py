@@ -29,10 +29,18 @@ class _ParamsMeta(ModelMetaclass):
 
 
 class Params(pydantic.BaseModel, metaclass=_ParamsMeta):
-    """Base for declaring parameters: each field is one, and is required unless it has a default.
+    """Base for declaring parameters: each pydantic field is one, and is required unless it has a default.
 
     A `model_validator` can relate several fields. It runs when the values are used, so that
     they can be set one at a time.
+
+    Example:
+        >>> import pydantic
+        >>> class Noise(tp.PipeOp):
+        ...     class Params(tp.Params):
+        ...         sd: pydantic.PositiveFloat = 0.1
+        >>> Noise().param_vals, Noise(sd=0.5).param_vals
+        ({'sd': 0.1}, {'sd': 0.5})
     """
 
     model_config = pydantic.ConfigDict(
@@ -62,7 +70,18 @@ def _check_conversion(value: Any, result: Any) -> None:
 
 
 class ParamVals(Mapping[str, Any]):
-    """Checked values with defaults filled in: a read-only mapping with attribute access."""
+    """Checked parameter values with defaults filled in: a read-only mapping with attribute access.
+
+    An op has one as `param_vals`, and shape rules are given one.
+
+    Args:
+        values: The values by name.
+
+    Example:
+        >>> values = tp.ParamVals({"out_features": 8, "bias": True})
+        >>> values.out_features, values["bias"]
+        (8, True)
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         vars(self).update(values)

@@ -63,10 +63,21 @@ class TuneToken:
 
 
 def to_tune(lower: Any = None, upper: Any = None, *, logscale: bool = False, internal: bool = False) -> TuneToken:
-    """Mark a parameter for `tune`: `to_tune(1e-4, 1e-1, logscale=True)`, or `to_tune(["relu", "gelu"])`.
+    """Mark a parameter for `tune` or `auto_tuner`, with the range or the values to search.
 
-    A bound that is left out is the parameter's own, and `to_tune()` takes all its choices.
-    `epochs=to_tune(upper=200, internal=True)` lets early stopping find the number of epochs.
+    Args:
+        lower, upper: The bounds; one that is left out is the parameter's own. In place of both, a list of values,
+            as in `to_tune(["relu", "gelu"])`. `to_tune()` takes all of the parameter's choices.
+        logscale: Search the range on a logarithmic scale.
+        internal: Let early stopping find the number of epochs, as in `epochs=to_tune(upper=200, internal=True)`.
+
+    Returns:
+        A placeholder to set as the parameter's value.
+
+    Example:
+        >>> learner = tp.lrn("classif.mlp", opt__lr=tp.to_tune(1e-4, 1e-1, logscale=True))
+        >>> learner.param_set["opt.lr"]
+        to_tune(lower=0.0001, upper=0.1, logscale=True)
     """
     if isinstance(lower, Iterable) and not isinstance(lower, str | Mapping | set):
         levels = tuple(lower.tolist() if hasattr(lower, "tolist") else lower)

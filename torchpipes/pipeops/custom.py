@@ -46,11 +46,20 @@ def pipeop_torch(
         module: Its `__init__` may declare `shapes_in` and `task`. The other arguments are the op's
             parameters, with their annotations' types and bounds and their defaults.
         shapes_out: Declares any of `shapes_in`, `param_vals` and `task`, and returns one shape for
-            each output. Without it, shapes are traced on weightless tensors.
+            each output. Without it, shapes are traced on meta tensors, which have no data.
         param_set: A `Params` subclass, in place of the inferred parameters.
         in_channels: Names or a count, where 0 takes any number. By default, the arguments of
             `forward` that have no default.
         out_channels: Names or a count. `forward` returns several outputs in order, or as a dict.
+
+    Returns:
+        A subclass of `PipeOpTorch`. Call it with parameter values to get an op.
+
+    Example:
+        >>> import torch
+        >>> Shuffle = tp.pipeop_torch("nn_shuffle", torch.nn.PixelShuffle)
+        >>> Shuffle(upscale_factor=2).shapes_out((None, 12, 8, 8))
+        {'output': (None, 3, 16, 16)}
     """
     if isinstance(module, torch.nn.Module) or not callable(module):
         raise GraphError(f"{id}: pass the module's class, so that each network gets fresh weights; got {module!r}.")

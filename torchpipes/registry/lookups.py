@@ -43,19 +43,39 @@ mlr_functions: Registry[Any] = Registry("functions", "torchpipes.saving.function
 
 
 def po(key: OpKey | str | PipeOp, /, *args: Any, **kwargs: Any) -> PipeOp:
-    """A new op, or a copy of one: `po("scale", robust=True)`. `mlr_pipeops.table()` lists the keys.
+    """Make an op. `mlr_pipeops.table()` lists the keys, and `po(key).help()` prints an op's parameters.
 
-    Arguments are the op's constructor arguments and parameters, and `id=`. A numeric suffix goes
-    into the id: `po("nop_2")` is a `nop` named `nop_2`. `po(key).help()` prints an op's parameters.
+    Args:
+        key: A key, or an op to copy. A numeric suffix goes into the id: `po("nop_2")` is a `nop` named `nop_2`.
+        args: The op's constructor arguments, in order.
+        kwargs: Its constructor arguments and parameters, and `id`.
+
+    Returns:
+        A new op.
+
+    Example:
+        >>> tp.po("scale", robust=True).param_set.values
+        {'robust': True}
     """
     return _fetch(mlr_pipeops, key, args, kwargs)
 
 
 def nn(key: LayerKey | str, /, *args: Any, **kwargs: Any) -> PipeOp:
-    """A new layer: `nn("linear", out_features=8)` is the op `nn_linear` with the id `linear`.
+    """Make a layer op. Its input sizes come from the shapes, so they are not passed.
 
-    Input sizes come from the shapes. Arguments are as for `po`, and `nn(key).help()` prints them.
-    Chain layers with `>>`, and put paths side by side in a list.
+    Chain layers with `>>`, and put paths side by side in a list. `nn(key).help()` prints the parameters.
+
+    Args:
+        key: An op's key without the prefix `nn_`. It is also the default id: `nn("linear")` is the op `nn_linear`
+            with the id `linear`.
+        args, kwargs: As for `po`.
+
+    Returns:
+        A new op.
+
+    Example:
+        >>> (tp.nn("linear", out_features=8) >> tp.nn("relu")).shapes_out((None, 4))
+        {'relu.output': (None, 8)}
     """
     if not isinstance(key, str):
         raise RegistryError(f"nn() takes a key such as 'linear', got {key!r}.")
@@ -65,70 +85,241 @@ def nn(key: LayerKey | str, /, *args: Any, **kwargs: Any) -> PipeOp:
 
 
 def ppl(key: str, /, *args: Any, **kwargs: Any) -> Graph:
-    """A prebuilt graph: `ppl("branch", {"a": ..., "b": ...})`. `mlr_graphs.table()` lists the keys."""
+    """Make a prebuilt graph. `mlr_graphs.table()` lists the keys.
+
+    Args:
+        key: The graph's key, such as "robustify" or "branch".
+        args, kwargs: The arguments of the function that builds it.
+
+    Returns:
+        A new graph.
+
+    Example:
+        >>> tp.ppl("branch", {"a": tp.nn("relu"), "b": tp.nn("tanh")}).ids()
+        ['branch', 'relu', 'tanh', 'unbranch']
+    """
     return mlr_graphs.get(key, *args, **kwargs)
 
 
 def lrn(key: LearnerKey | str | Learner, /, *args: Any, **kwargs: Any) -> Learner:
-    """A new learner: `lrn("classif.mlp", epochs=20)`. `mlr_learners.table()` lists the keys.
+    """Make a learner. `mlr_learners.table()` lists the keys, and `lrn(key).help()` prints the parameters.
 
-    Arguments are its parameters, with `__` for a dot (`opt__lr=0.01`), and `loss`, `optimizer`, `callbacks`
-    and `id`. `lrn(key).help()` prints them.
+    Args:
+        key: A key, or a learner to copy.
+        args: The learner's constructor arguments, in order.
+        kwargs: Its parameters, with `__` for a dot (`opt__lr=0.01`), and `loss`, `optimizer`, `callbacks` and `id`.
+
+    Returns:
+        A new learner.
+
+    Example:
+        >>> tp.lrn("classif.mlp", epochs=20, opt__lr=0.01).param_set["opt.lr"]
+        0.01
     """
     return _fetch(mlr_learners, key, args, kwargs)
 
 
 def tsk(key: str, /, **kwargs: Any) -> Task:
-    """An example task: `tsk("iris")`. `mlr_tasks.table()` lists the keys."""
+    """Load an example task. `mlr_tasks.table()` lists the keys.
+
+    Args:
+        key: The task's key, such as "iris".
+        kwargs: For the image tasks that are downloaded, `root`, `split` and `download`.
+
+    Returns:
+        A new task.
+
+    Example:
+        >>> tp.tsk("penguins").class_names
+        ['Adelie', 'Chinstrap', 'Gentoo']
+    """
     return mlr_tasks.get(key, **kwargs)
 
 
 def msr(key: MeasureKey | str | Measure, /, **kwargs: Any) -> Measure:
-    """A measure: `msr("classif.acc")`. `mlr_measures.table()` lists the keys."""
+    """Make a measure. `mlr_measures.table()` lists the keys.
+
+    Args:
+        key: A key, or a measure to copy.
+        kwargs: The measure's parameters, and `id`.
+
+    Returns:
+        A new measure.
+
+    Example:
+        >>> tp.msr("classif.fbeta", beta=2)
+        <FBeta classif.fbeta(beta=2)>
+    """
     return _fetch(mlr_measures, key, (), kwargs)
 
 
 def rsmp(key: str | Resampling, /, **kwargs: Any) -> Resampling:
-    """A way to split a task: `rsmp("cv", folds=5)`. `mlr_resamplings.table()` lists the keys."""
+    """Make a resampling, which splits a task into training and test rows. `mlr_resamplings.table()` lists the keys.
+
+    Args:
+        key: A key, or a resampling to copy.
+        kwargs: The resampling's parameters, and `id`.
+
+    Returns:
+        A new resampling.
+
+    Example:
+        >>> [len(split.test) for split in tp.rsmp("cv", folds=4).split(tp.tsk("penguins"), seed=1)]
+        [86, 86, 86, 86]
+    """
     return _fetch(mlr_resamplings, key, (), kwargs)
 
 
 def t_loss(key: str | TorchLoss, /, **kwargs: Any) -> TorchLoss:
-    """A loss: `t_loss("cross_entropy")`. `mlr3torch_losses.table()` lists the keys."""
+    """Make a loss. `mlr3torch_losses.table()` lists the keys.
+
+    Args:
+        key: A key, or a loss to copy.
+        kwargs: The loss's parameters, and `id`.
+
+    Returns:
+        A new `TorchLoss`, for a learner's `loss=` or for `po("torch_loss", ...)`.
+
+    Example:
+        >>> tp.t_loss("cross_entropy", label_smoothing=0.1).param_set.values
+        {'label_smoothing': 0.1}
+    """
     return _fetch(mlr3torch_losses, key, (), kwargs)
 
 
 def t_opt(key: str | TorchOptimizer, /, **kwargs: Any) -> TorchOptimizer:
-    """An optimizer: `t_opt("adam", lr=0.01)`. `mlr3torch_optimizers.table()` lists the keys."""
+    """Make an optimizer. `mlr3torch_optimizers.table()` lists the keys.
+
+    Args:
+        key: A key, or an optimizer to copy.
+        kwargs: The optimizer's parameters, and `id`.
+
+    Returns:
+        A new `TorchOptimizer`, for a learner's `optimizer=` or for `po("torch_optimizer", ...)`.
+
+    Example:
+        >>> tp.t_opt("adam", lr=0.01).param_set.values
+        {'lr': 0.01}
+    """
     return _fetch(mlr3torch_optimizers, key, (), kwargs)
 
 
 def t_clbk(key: str | TorchCallback, /, **kwargs: Any) -> TorchCallback:
-    """A callback: `t_clbk("progress")`. `mlr3torch_callbacks.table()` lists the keys."""
+    """Make a callback. `mlr3torch_callbacks.table()` lists the keys.
+
+    Args:
+        key: A key, or a callback to copy.
+        kwargs: The callback's parameters, and `id`.
+
+    Returns:
+        A new `TorchCallback`, for a learner's `callbacks=` or for `po("torch_callbacks", ...)`.
+
+    Example:
+        >>> tp.t_clbk("lr_step", step_size=10).param_set.values
+        {'step_size': 10}
+    """
     return _fetch(mlr3torch_callbacks, key, (), kwargs)
 
 
 def pos(keys: Keys, /, **kwargs: Any) -> list[PipeOp]:
+    """Make several ops, each as `po` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the ops get.
+
+    Returns:
+        A list of new ops.
+
+    Example:
+        >>> [op.id for op in tp.pos(["imputemedian", "scale"])]
+        ['imputemedian', 'scale']
+    """
     return _fetch_all(po, keys, kwargs)
 
 
 def lrns(keys: Keys, /, **kwargs: Any) -> list[Learner]:
+    """Make several learners, each as `lrn` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the learners get.
+
+    Returns:
+        A list of new learners.
+
+    Example:
+        >>> [learner.id for learner in tp.lrns(["classif.mlp", "classif.tab_resnet"], epochs=20)]
+        ['classif.mlp', 'classif.tab_resnet']
+    """
     return _fetch_all(lrn, keys, kwargs)
 
 
 def msrs(keys: Keys, /, **kwargs: Any) -> list[Measure]:
+    """Make several measures, each as `msr` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the measures get.
+
+    Returns:
+        A list of new measures.
+
+    Example:
+        >>> [measure.id for measure in tp.msrs({"error": "classif.ce", "auc": "classif.auc"})]
+        ['error', 'auc']
+    """
     return _fetch_all(msr, keys, kwargs)
 
 
 def t_losses(keys: Keys, /, **kwargs: Any) -> list[TorchLoss]:
+    """Make several losses, each as `t_loss` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the losses get.
+
+    Returns:
+        A list of new losses.
+
+    Example:
+        >>> [loss.id for loss in tp.t_losses(["mse", "l1"])]
+        ['mse', 'l1']
+    """
     return _fetch_all(t_loss, keys, kwargs)
 
 
 def t_opts(keys: Keys, /, **kwargs: Any) -> list[TorchOptimizer]:
+    """Make several optimizers, each as `t_opt` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the optimizers get.
+
+    Returns:
+        A list of new optimizers.
+
+    Example:
+        >>> [optimizer.id for optimizer in tp.t_opts(["adam", "sgd"], lr=0.01)]
+        ['adam', 'sgd']
+    """
     return _fetch_all(t_opt, keys, kwargs)
 
 
 def t_clbks(keys: Keys, /, **kwargs: Any) -> list[TorchCallback]:
+    """Make several callbacks, each as `t_clbk` does.
+
+    Args:
+        keys: The keys, or a dict from ids to keys.
+        kwargs: Arguments that all of the callbacks get.
+
+    Returns:
+        A list of new callbacks.
+
+    Example:
+        >>> [callback.id for callback in tp.t_clbks(["history", "progress"])]
+        ['history', 'progress']
+    """
     return _fetch_all(t_clbk, keys, kwargs)
 
 

@@ -59,11 +59,19 @@ def _floor_divide(numerator: Any, denominator: Any) -> Any:
 
 
 class Dim:
-    """A size that is unknown until data flows: `Dim("seq")`, or `Dim()` for one without a name.
+    """A size that is unknown until data flows, such as the length of a sequence.
 
     It supports `+ - * // % **`; a result that no longer depends on an unknown is an `int`.
     `==` is structural, and also holds against the way that the size is written in a shape:
     `Dim("seq") - 2 == "seq - 2"` and `Dim() == None`. An ordering that cannot be decided raises.
+
+    Args:
+        name: An identifier. Sizes with one name are equal, and each one without a name is a new unknown.
+
+    Example:
+        >>> seq = tp.Dim("seq")
+        >>> (seq + 1) // 2, seq + 3 - seq
+        ((seq + 1) // 2, 3)
     """
 
     __slots__ = ("_written", "expr")
@@ -130,7 +138,18 @@ class Dim:
 
 
 def is_known(size: object) -> TypeGuard[int]:
-    """Whether a size is a number, and not None, a name or a `Dim`."""
+    """Tell whether a size is a number.
+
+    Args:
+        size: One entry of a shape.
+
+    Returns:
+        True for an integer. False for None, a name or a `Dim`.
+
+    Example:
+        >>> [tp.is_known(size) for size in tp.Shape((None, "seq", 8))]
+        [False, False, True]
+    """
     return isinstance(size, Integral)
 
 

@@ -29,7 +29,19 @@ def sizes_conflict(first: Size, second: Size) -> bool:
 
 
 def common_size(sizes: Iterable[int | str | Dim | None], what: str = "The sizes") -> Size:
-    """The most telling of sizes that have to be equal: a known one, or else a named one."""
+    """Check that several sizes can be equal, and raise `ShapeError` if they cannot.
+
+    Args:
+        sizes: Numbers, names, None or `Dim`s.
+        what: The subject of the error message.
+
+    Returns:
+        The most specific of them: a known size, or else a named one, or else an unnamed one.
+
+    Example:
+        >>> tp.common_size([None, "seq", 8]), tp.common_size([None, "seq"])
+        (8, seq)
+    """
     distinct = list(dict.fromkeys(Shape(sizes)))
     for position, first in enumerate(distinct):
         for second in distinct[position + 1 :]:

@@ -12,7 +12,19 @@ from torchpipes.shapes.shape import Shape, ShapeLike, share_batch
 
 
 def broadcast_shapes(shapes: Iterable[ShapeLike], id: str | None = None) -> Shape:
-    """The shape of an elementwise result. Ranks must be equal, and only a known 1 stretches."""
+    """Compute the shape of an elementwise operation's result. Only a known size of 1 is broadcast.
+
+    Args:
+        shapes: The inputs' shapes, which need the same number of axes.
+        id: A prefix for the error message.
+
+    Returns:
+        The result's shape.
+
+    Example:
+        >>> tp.broadcast_shapes([(None, 1, 8), (None, 5, 1)])
+        (None, 5, 8)
+    """
     listed = listed_shapes(shapes)
     assert_same_ndim(listed, id)
     return Shape(
@@ -29,7 +41,20 @@ def broadcast_size(sizes: Iterable[Size], what: str) -> Size:
 def reshape_output_shape(
     shape_in: ShapeLike, shape: Sequence[Size] | Callable[[Shape], Any], id: str | None = None
 ) -> Shape:
-    """The result of reshaping to `shape`: sizes with at most one -1, or a function of the input shape."""
+    """Compute the shape after a reshape, and raise `ShapeError` if the number of values does not fit.
+
+    Args:
+        shape_in: The input's shape.
+        shape: The new sizes, the batch included, with at most one -1; or a function from the input's shape to them.
+        id: A prefix for the error message.
+
+    Returns:
+        The new shape, with the -1 resolved.
+
+    Example:
+        >>> tp.reshape_output_shape(("batch", 4, 6), (-1, 12))
+        ('2*batch', 12)
+    """
     source = shape_in if isinstance(shape_in, Shape) else share_batch([shape_in])[0]
     target = list(shape(source) if callable(shape) else shape)
     valid = all(isinstance(size, Dim) or (is_known(size) and (size >= 1 or size == -1)) for size in target)

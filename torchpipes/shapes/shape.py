@@ -18,8 +18,16 @@ type ShapeLike = Sequence[int | str | Dim | None]
 class Shape(tuple[Size, ...]):
     """A tuple of sizes with an optional dtype: `Shape(("batch", None, 8), dtype=torch.int64)`.
 
-    A size is an int, None (unknown) or a string (unknown and named). Unknown sizes are held as
-    `Dim`, and the shape prints and compares as it was written.
+    Unknown sizes are held as `Dim`, and the shape prints and compares as it was written.
+
+    Args:
+        sizes: Each is an int, None (unknown), a string (unknown and named) or a `Dim`.
+        dtype: A torch dtype, or None to leave it open.
+
+    Example:
+        >>> shape = tp.Shape((None, "seq", 8))
+        >>> shape.resized(1, shape[1] - 2)
+        (None, 'seq - 2', 8)
     """
 
     dtype: torch.dtype | None = None
@@ -83,7 +91,19 @@ def _shown(value: Any) -> str:
 
 
 class Shapes(Sequence[Shape]):
-    """One shape for each input channel, by position or by name. Iterating yields the shapes."""
+    """One shape for each input channel, by position or by name. Shape rules get one as `shapes_in`.
+
+    Iterating yields the shapes.
+
+    Args:
+        names: The names of the channels.
+        shapes: A `Shape` for each.
+
+    Example:
+        >>> shapes = tp.Shapes(["query", "key"], [tp.Shape((None, 4)), tp.Shape((None, 8))])
+        >>> shapes[0], shapes["key"]
+        ((None, 4), (None, 8))
+    """
 
     def __init__(self, names: Sequence[str], shapes: Iterable[Shape]) -> None:
         self._names = names
@@ -181,7 +201,18 @@ def with_batch_of(inputs: Iterable[Shape], shape: Shape) -> Shape:
 
 
 def shape_to_str(shapes: Any) -> str:
-    """A shape, or a list or dict of shapes, as text. None is a shape of which nothing is known."""
+    """Format shapes for a message.
+
+    Args:
+        shapes: A shape, or a list or dict of shapes. None is a shape of which nothing is known.
+
+    Returns:
+        The text.
+
+    Example:
+        >>> tp.shape_to_str({"image": (None, 3, 8, 8), "text": None})
+        '[image: (None, 3, 8, 8); text: (<unknown>)]'
+    """
     if shapes is None:
         return "(<unknown>)"
     if isinstance(shapes, Mapping | Shapes):

@@ -47,7 +47,20 @@ class LazyTensorDtype(ExtensionDtype):
 
 
 class LazyTensor(ExtensionArray):
-    """A column of tensors. Slicing, filtering, joining and printing load nothing. `as_lazy_tensor` makes one."""
+    """A pandas column of tensors. Slicing, filtering, joining and printing load nothing.
+
+    Make one with `as_lazy_tensor`, and load it with `materialize`.
+
+    Args:
+        loader: What reads the tensors.
+        ids: For each row, the index of its item in `loader`, or -1 if it is missing.
+
+    Example:
+        >>> import torch
+        >>> column = tp.as_lazy_tensor(torch.zeros(100, 3, 8, 8))
+        >>> isinstance(column, tp.LazyTensor), column[0]
+        (True, <tensor[3x8x8]>)
+    """
 
     def __init__(self, loader: Loader, ids: Array) -> None:
         self.loader, self.ids = loader, ids

@@ -40,9 +40,7 @@ def as_lazy_tensor(
     mode: Literal["RGB", "L", "RGBA"] = "RGB",
     background: float | None = 0.5,
 ) -> Any:
-    """A column for a frame, with one tensor a row. Nothing is loaded or copied from files, arrays and datasets.
-
-    A Series gives a Series with its index, and all else gives a pandas array.
+    """Make a column with one tensor for each row. Nothing is loaded or copied from files, arrays and datasets.
 
     Args:
         data: A tensor or an array, whose first axis is the rows; the path of a `.npy` file, which is
@@ -53,6 +51,15 @@ def as_lazy_tensor(
         mode: The channels that image files are converted to.
         background: The gray, from 0 to 1, behind what is transparent in a file, unless `mode` is "RGBA". Both
             black and white show against the default. None ignores transparency.
+
+    Returns:
+        For a Series, a Series with its index. For all else, a `LazyTensor`, which is a pandas array.
+
+    Example:
+        >>> import torch
+        >>> images = tp.as_lazy_tensor(torch.zeros(4, 1, 8, 8))
+        >>> tp.as_task_classif({"image": images, "y": [0, 1, 0, 1]}, "y").feature_types
+        {'image': 'lazy_tensor'}
     """
     if mode not in IMAGE_CHANNELS:
         raise ParamError(f"mode must be one of {listing(IMAGE_CHANNELS)}, got {mode!r}.")
@@ -145,20 +152,54 @@ def _declared(shape: Sequence[int | None], known: RowShape | None) -> RowShape:
 
 
 def is_lazy_tensor(x: object) -> bool:
-    """Whether a value is a lazy column, bare or as a Series."""
+    """Tell whether a value is a lazy column.
+
+    Args:
+        x: Any value.
+
+    Returns:
+        True for a `LazyTensor`, and for a Series that holds one.
+
+    Example:
+        >>> tp.is_lazy_tensor(tp.as_lazy_tensor([[1, 2], [3]])), tp.is_lazy_tensor([[1, 2], [3]])
+        (True, False)
+    """
     return isinstance(x.array if isinstance(x, pd.Series) else x, LazyTensor)
 
 
 def lazy_shape(x: Any) -> RowShape | None:
-    """The shape of a lazy column, with None for the rows and for unknown sizes. None if nothing is known."""
+    """Get the shape of a lazy column without loading it.
+
+    Args:
+        x: A `LazyTensor`, or a Series that holds one.
+
+    Returns:
+        The shape, with None for the rows and for unknown sizes. None if nothing is known.
+
+    Example:
+        >>> import torch
+        >>> tp.lazy_shape(tp.as_lazy_tensor(torch.zeros(100, 3, 8, 8)))
+        (None, 3, 8, 8)
+    """
     shape = _lazy_array(x).loader.shape
     return None if shape is None else (None, *shape)
 
 
 def materialize(x: Any, device: str | torch.device = "cpu", rbind: bool = False) -> Any:
-    """Load a lazy column as a list with one tensor a row, or with `rbind` as one tensor.
+    """Load the tensors of a lazy column.
 
-    A cell gives its tensor. A frame or a dict gives a dict in which the lazy columns are loaded.
+    Args:
+        x: A lazy column, one of its cells, or a frame or dict of columns.
+        device: Where to put the tensors.
+        rbind: Stack the rows into one tensor. They need one shape.
+
+    Returns:
+        For a column, a list with one tensor for each row, or with `rbind` one tensor. For a cell, its tensor.
+        For a frame or a dict, a dict in which the lazy columns are loaded.
+
+    Example:
+        >>> tp.materialize(tp.as_lazy_tensor([[1, 2], [3]]))
+        [tensor([1, 2]), tensor([3])]
     """
     shared: dict[Any, Any] = {}
 

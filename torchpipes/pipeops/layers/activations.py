@@ -309,7 +309,15 @@ class LogSoftmax(Softmax):
 
 
 class ReGLU(torch.nn.Module):
-    """The first half of the last axis, times the ReLU of the second."""
+    """A gated activation: the first half of the last axis, times the ReLU of the second.
+
+    It is the module of `nn("reglu")`, and a choice for the FT-Transformer's `ffn_activation`.
+
+    Example:
+        >>> import torch
+        >>> tp.ReGLU()(torch.tensor([[2.0, 3.0, -1.0, 4.0]]))
+        tensor([[ 0., 12.]])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         value, gate = input.chunk(2, dim=-1)
@@ -332,7 +340,15 @@ class ReGLU(torch.nn.Module):
 
 
 class GEGLU(torch.nn.Module):
-    """The first half of the last axis, times the GELU of the second."""
+    """A gated activation: the first half of the last axis, times the GELU of the second.
+
+    It is the module of `nn("geglu")`, and a choice for the FT-Transformer's `ffn_activation`.
+
+    Example:
+        >>> import torch
+        >>> tp.GEGLU()(torch.ones(2, 8)).shape
+        torch.Size([2, 4])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         value, gate = input.chunk(2, dim=-1)

@@ -20,7 +20,18 @@ builtin = mlr_pipeops.builtin
 
 
 class ColumnParams(params.Params):
-    """The parameter that all preprocessing ops have."""
+    """Base for the `Params` of a preprocessing op, with the one parameter that all of them have.
+
+    Attributes:
+        affect_columns: A selector or column names. Of those, the op takes the kinds that it can work on.
+
+    Example:
+        >>> class Clip(tp.PipeOpColumnwise):
+        ...     class Params(tp.ColumnParams):
+        ...         limit: float = 3.0
+        >>> Clip(affect_columns=["year"]).param_set.ids()
+        ['affect_columns', 'limit']
+    """
 
     affect_columns: SelectorParam | None = Field(
         None, description="A selector or names. Of those, the op takes the kinds that it can work on."
@@ -28,9 +39,21 @@ class ColumnParams(params.Params):
 
 
 class PipeOpPreprocess(PipeOp):
-    """Replaces some features by others. A subclass defines `_fit` and `_transform`.
+    """Base of the ops that replace some features by others. A subclass defines `_fit` and `_transform`.
 
     Both get the task with only the affected features: those of `kinds` that `affect_columns` chooses.
+
+    Attributes:
+        kinds: The feature types that the op works on.
+        keeps_values: The new features carry the old ones' information, so those count as used by the network.
+
+    Example:
+        >>> class Total(tp.PipeOpPreprocess):
+        ...     kinds = ("numeric", "integer")
+        ...     def _transform(self, task, learned):
+        ...         return {"total": tp.Column("numeric", sum(one.read() for one in task.columns.values()))}
+        >>> Total().train([tp.tsk("penguins")])[0].feature_names
+        ['island', 'total', 'sex']
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = TABULAR
@@ -93,7 +116,19 @@ class PipeOpPreprocess(PipeOp):
 
 
 class PipeOpColumnwise(PipeOpPreprocess):
-    """Works on each affected feature alone. A subclass defines `_fit_column` and `_transform_column`."""
+    """Base of the ops that work on each feature alone. A subclass defines `_fit_column` and `_transform_column`.
+
+    Example:
+        >>> class Center(tp.PipeOpColumnwise):
+        ...     kinds = ("numeric", "integer")
+        ...     def _fit_column(self, name, column):
+        ...         return column.present().mean()
+        ...     def _transform_column(self, name, column, learned):
+        ...         return {name: column.map(lambda values: values - learned)}
+        >>> [task] = Center().train([tp.as_task_regr({"x": [1, 3], "y": [0, 1]}, "y")])
+        >>> task.data()["x"].tolist()
+        [-1.0, 1.0]
+    """
 
     def _fit_column(self, name: str, column: Column) -> Any:
         """What to learn from one feature's training rows."""

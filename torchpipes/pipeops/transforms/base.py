@@ -32,11 +32,21 @@ class AugmentParams(ColumnParams):
 
 
 class PipeOpPreprocTorch(PipeOpPreprocess):
-    """Appends a step to each lazy column, and loads nothing. A subclass defines `_function` and `_shape_out`.
+    """Base of the ops that transform lazy tensors. A subclass defines `_function` and `_shape_out`.
+
+    The op loads nothing. It appends a step to each lazy column, which runs when rows are read.
 
     Attributes:
         rowwise: The function takes one row, without the batch axis.
-        is_random: It draws, so its results are never kept for another epoch.
+        is_random: The function draws random numbers, so its results are never cached for another epoch.
+
+    Example:
+        >>> class Negate(tp.PipeOpPreprocTorch):
+        ...     def _function(self, values):
+        ...         return lambda batch: -batch
+        >>> task = tp.as_task_regr({"x": tp.as_lazy_tensor([[1, 2], [3, 4]]), "y": [0, 1]}, "y")
+        >>> tp.materialize(Negate().train([task])[0].data()["x"])
+        [tensor([-1, -2]), tensor([-3, -4])]
     """
 
     kinds = ("lazy_tensor",)

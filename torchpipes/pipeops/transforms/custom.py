@@ -53,6 +53,15 @@ def pipeop_preproc_torch(
         param_set: A `Params` subclass, in place of the inferred parameters.
         rowwise: Call `fn` on each row, without the batch axis, so that each gets its own random draws.
         stages_init: The default of the parameter `stages`, for any other id.
+
+    Returns:
+        A subclass of `PipeOpPreprocTorch`. Call it with parameter values to get an op.
+
+    Example:
+        >>> Scale = tp.pipeop_preproc_torch("trafo_scale", lambda batch, factor: factor * batch)
+        >>> task = tp.as_task_regr({"x": tp.as_lazy_tensor([[1, 2], [3, 4]]), "y": [0, 1]}, "y")
+        >>> tp.materialize(Scale(factor=10).train([task])[0].data()["x"])
+        [tensor([10, 20]), tensor([30, 40])]
     """
     if stages_init not in _BY_STAGES:
         raise ParamError(f"{id}: stages_init must be one of {listing(_BY_STAGES)}, got {stages_init!r}.")
