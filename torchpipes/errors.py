@@ -1,4 +1,4 @@
-"""The exceptions, the wording that their messages share, and silencing others' warnings."""
+"""The exceptions, helpers for their messages, and a way to silence other libraries' warnings."""
 
 import difflib
 import re
@@ -167,7 +167,7 @@ def needs_extra(extra: str, purpose: str = "This") -> Iterator[None]:
 
 @contextmanager
 def in_a_preset(is_preset: bool = True) -> Iterator[None]:
-    """A block that runs a graph which the user did not write, and so cannot add ops to."""
+    """Mark a block that runs a ready-made learner's graph. The user cannot add ops to it, so `advice` differs."""
     token = _is_preset.set(is_preset)
     try:
         yield
@@ -176,7 +176,7 @@ def in_a_preset(is_preset: bool = True) -> Iterator[None]:
 
 
 def advice(*, graph: str, preset: str) -> str:
-    """The fix that is open to the user."""
+    """The fix to suggest in an error: one for a graph that the user wrote, another for a ready-made learner."""
     return preset if _is_preset.get() else graph
 
 

@@ -1,4 +1,4 @@
-"""Writing an archive so that it is either whole or absent, and reading one without trusting it."""
+"""Writing an archive atomically, and reading one that may be damaged or malicious."""
 
 import contextlib
 import hashlib
@@ -30,18 +30,19 @@ def write_archive(
     sealed: bool = False,
     check: Callable[[Path], None] | None = None,
 ) -> None:
-    """Store `content` at `path`. Whatever happens meanwhile, a file that was there is not harmed.
+    """Store `content` at `path`. If writing fails, an existing file stays intact.
 
-    A `sealed` archive has a checksum. `check` gets the finished file, and may raise before it takes its place.
+    A `sealed` archive has a checksum. `check` gets the finished temporary file, and may raise to keep it from
+    replacing `path`.
     """
     with replacing(path, check) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in _members(kind, version, content, describe, sealed).items():
+        for name, data in _entries(kind, version, content, describe, sealed).items():
             archive.writestr(zipfile.ZipInfo(name), data)  # without a date, equal content is equal bytes
 
 
 @contextlib.contextmanager
 def replacing(path: Path, check: Callable[[Path], None] | None = None) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` once it is whole, on disk and checked, with the same mode."""
+    """A temporary file that replaces `path`, with the same permissions, once it is complete, on disk and checked."""
     unfinished = path.with_name(_UNFINISHED + uuid.uuid4().hex)
     try:
         with unfinished.open("xb") as file:
@@ -58,7 +59,7 @@ def replacing(path: Path, check: Callable[[Path], None] | None = None) -> Iterat
     _sync_folder(path.parent)
 
 
-def _members(kind: str, version: int, content: Any, describe: Describe | None, sealed: bool) -> dict[str, bytes]:
+def _entries(kind: str, version: int, content: Any, describe: Describe | None, sealed: bool) -> dict[str, bytes]:
     encoder = Encoder(describe)
     manifest = json.dumps({"kind": kind, "version": version, "content": encoder.encode(content)}).encode()
     tensors = safetensors.torch.save(encoder.tensors)
@@ -72,7 +73,7 @@ def _checksum(manifest: bytes, tensors: bytes) -> bytes:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Make a new name survive a power cut before anyone deletes an older file, where the system can."""
+    """Flush the folder's entries, where the system can, so that a rename is durable before older files are deleted."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -92,7 +93,7 @@ def read_archive(path: Path, kind: str, version: int, makers: Makers | None = No
     try:
         with zipfile.ZipFile(path) as archive:
             require_unpacked(archive, path.stat().st_size)
-            content, tensors = _read_members(archive, kind, version, sealed)
+            content, tensors = _read_entries(archive, kind, version, sealed)
         return decode(content, tensors, makers or {})
     except Exception as error:  # zip, JSON and safetensors each fail in many ways on a damaged file
         raise LoadError(f"{path} cannot be read as a {kind}: {_reason(error)[:1000].rstrip('.')}.") from error
@@ -105,15 +106,15 @@ def _reason(error: Exception) -> str:
 
 
 def require_unpacked(archive: zipfile.ZipFile, size: int) -> None:
-    """Raise unless reading all members of a zip file of `size` bytes takes no more memory than that."""
-    members = archive.infolist()
-    if sum(member.file_size for member in members) > size:
+    """Raise unless a zip file of `size` bytes is uncompressed, so that reading it takes no more memory than that."""
+    entries = archive.infolist()
+    if sum(entry.file_size for entry in entries) > size:
         raise LoadError(f"its content is larger than the file's {size:,} bytes")
-    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
         raise LoadError("it was compressed after it was written")
 
 
-def _read_members(archive: zipfile.ZipFile, kind: str, version: int, sealed: bool) -> tuple[Any, Any]:
+def _read_entries(archive: zipfile.ZipFile, kind: str, version: int, sealed: bool) -> tuple[Any, Any]:
     if archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
         raise LoadError(f"{_MANIFEST} is larger than {_MAX_MANIFEST_BYTES:,} bytes")
     text = archive.read(_MANIFEST)

@@ -1,4 +1,4 @@
-"""Which places outside a file may be read while it loads."""
+"""Which paths and model hubs a saved file may read from while it loads."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _trusted: ContextVar[Collection[str] | None] = ContextVar("trusted", default=Non
 
 @contextmanager
 def trusting_only(sources: Collection[str]) -> Iterator[None]:
-    """A block in which parameter values come from a file, and not from the user."""
+    """Allow reading from these sources only, in a block whose parameter values come from a file."""
     token = _trusted.set(sources)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Nested Python values as JSON, with their tensors set aside."""
+"""Nested Python values as JSON, with their tensors stored separately."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from torchpipes.errors import SaveError
 
 MAX_DEPTH = 160
 
-Describe = Callable[[Any], tuple[str, Mapping[str, Any]] | None]  # a tag and fields, for what is not plain
+Describe = Callable[[Any], tuple[str, Mapping[str, Any]] | None]  # a tag and fields for a non-plain value
 Makers = Mapping[str, Callable[..., Any]]  # by tag; each takes the fields by name
 
 _SCALARS = (type(None), bool, int, float, str)
@@ -26,7 +26,7 @@ class Encoder:
     def __init__(self, describe: Describe | None = None) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._describe = describe
-        self._memories: set[int] = set()
+        self._storages: set[int] = set()
 
     def encode(self, value: Any, path: str = "", depth: int = 0) -> Any:
         """JSON for a value. Errors name it by `path`."""
@@ -43,9 +43,9 @@ class Encoder:
         if isinstance(value, PurePath):
             return str(value)
         if isinstance(value, torch.Tensor):
-            return {"tensor": self._set_aside(value)}
+            return {"tensor": self._store_tensor(value)}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"array": self._set_aside(torch.from_numpy(value.copy()))}
+            return {"array": self._store_tensor(torch.from_numpy(value.copy()))}
         if isinstance(value, Mapping):
             if not isinstance(value, Counter) and all(type(key) is str for key in value):
                 return {"map": self._fields(value, path, depth)}
@@ -69,11 +69,11 @@ class Encoder:
     def _fields(self, fields: Mapping[str, Any], path: str, depth: int) -> dict[str, Any]:
         return {name: self.encode(value, f"{path}/{name}", depth + 1) for name, value in fields.items()}
 
-    def _set_aside(self, tensor: torch.Tensor) -> str:
+    def _store_tensor(self, tensor: torch.Tensor) -> str:
         key, tensor = str(len(self.tensors)), tensor.detach().cpu().contiguous()
-        memory = tensor.untyped_storage().data_ptr()
-        self.tensors[key] = tensor.clone() if memory in self._memories else tensor  # safetensors refuses shared memory
-        self._memories.add(memory)
+        storage = tensor.untyped_storage().data_ptr()
+        self.tensors[key] = tensor.clone() if storage in self._storages else tensor  # safetensors refuses shared memory
+        self._storages.add(storage)
         return key
 
 

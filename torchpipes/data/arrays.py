@@ -1,4 +1,4 @@
-"""What columns and lazy tensors share."""
+"""The array type and the missing-value code that columns and lazy tensors share."""
 
 from typing import Any
 

@@ -92,7 +92,7 @@ class Column:
         return missing
 
     def present(self) -> Array:
-        """The finite numbers, in double precision."""
+        """The finite numbers, without the missing and infinite ones, in double precision."""
         values = self.read().astype(np.float64, copy=False)
         finite = np.isfinite(values)
         return values if finite.all() else values[finite]
@@ -115,7 +115,7 @@ class Column:
         schema = replace(self, data=np.empty(0), levels=(), rows=None, steps=(), label_types=types, loader=None)
         if not len(self) or self.kind not in TABULAR:
             return schema
-        if self.is_missing(slice(1)).all() and self.is_missing().all():  # the first row spares most columns a pass
+        if self.is_missing(slice(1)).all() and self.is_missing().all():  # the first row rules out most columns
             return replace(schema, was_empty=True)
         return replace(schema, known_labels=self._recurring_labels()) if self.kind in ("factor", "ordered") else schema
 
@@ -129,14 +129,18 @@ class Column:
         return Codebook({self.levels[code]: at for at, code in enumerate(np.flatnonzero(counts).tolist())})
 
     def own_data(self) -> Array:
-        """The data of the chosen rows. One gap from the others follows, since gaps decide `missind`'s width."""
+        """The stored values of the selected rows, for pickling a view.
+
+        If any row of the whole column is missing, one missing value is appended, since `missind` adds an indicator
+        for each column that has one.
+        """
         if self.rows is None:
             return self.data
         gaps = ~np.isfinite(self.data) if self.data.dtype.kind == "f" else self.data == MISSING
         return np.concatenate([self.data[self.rows], self.data[gaps][:1]])
 
     def to_series(self) -> pd.Series[Any]:
-        """The values as users know them."""
+        """The values as a pandas Series, with labels, dates and lazy tensors in place of their codes."""
         values = self.read()
         if self.loader is not None:
             return pd.Series(LazyTensor(self.loader, values.copy()))
@@ -161,12 +165,12 @@ class Codebook:
 
     @classmethod
     def of_seen(cls, column: Column) -> Codebook:
-        """Each level that occurs keeps its code. All else gets the next code, which is the neutral one."""
+        """Each level that occurs keeps its code. Absent, new and missing levels share the code after the last level."""
         neutral = len(column.levels)
         return cls({column.levels[code]: code for code in np.flatnonzero(column.counts()).tolist()}, neutral, neutral)
 
     def translation(self, levels: Sequence[Hashable]) -> Array:
-        """Our code for each of `levels`, and last, where the index -1 finds it, that for a missing one."""
+        """A lookup table with our code for each of `levels`. Its last entry, at index -1, is for missing values."""
         codes = [self.codes.get(level, -2) for level in levels]
         if -2 in codes:
             codes = [
@@ -176,7 +180,7 @@ class Codebook:
         return np.array([*codes, self.missing], dtype=np.int32)
 
     def match(self, label: Hashable) -> Hashable:
-        """The one level that `label` is a way to write, or else `label` itself."""
+        """The known level that `label` is another spelling of, if there is exactly one, or else `label` itself."""
         if label not in self.codes:
             for key, levels in self._levels_by_key.items():
                 if len(found := levels.get(key(label), [])) == 1:

@@ -1,4 +1,4 @@
-"""Telling copies of a row, as a join or oversampling leaves them, from rows that are equal by chance."""
+"""Telling duplicated rows, as a join or oversampling creates them, from rows that are equal by chance."""
 
 from collections.abc import Iterable
 
@@ -9,9 +9,9 @@ from torchpipes.data.arrays import Array
 from torchpipes.data.column import Column
 from torchpipes.data.task import Task
 
-_MIN_DISTINCT_ROWS = 32  # fewer are the cells of a design, none of which a model can do without
-_CHANCES = (0.5, 0.05, 0.005)
-_MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _repeat_by_nature
+_MIN_DISTINCT_ROWS = 32  # fewer suggest a designed experiment, whose repeats are real replicates
+_EXPECTED_COUNT_LIMITS = (0.5, 0.05, 0.005)
+_MAX_MIXED, _MAX_LONE = 1 / 3, 0.02  # shares of the repeated rows; see _are_chance_repeats
 NEARLY_ALL = 0.95  # of the rows
 _MANY, _MANY_OF_A_CLASS, _MIN_COPIES = 1 / 5, 1 / 3, 5  # see _are_many
 
@@ -33,8 +33,8 @@ def first_equal_rows(columns: Iterable[Column], n_rows: int) -> Array:
 def originals(columns: Iterable[Column], task: Task) -> Array:
     """For each row, the position of the row that it is a copy of, or else its own.
 
-    A copy has the features and the target of another row, where chance would hardly give those features twice.
-    A few such rows count only if some feature has no other repeats.
+    A copy has the features and the target of another row, and those features are unlikely to occur twice by chance.
+    If there are only a few such rows, they count only if some feature is otherwise nearly unique.
     """
     columns, own = list(columns), np.arange(task.nrow)
     twins = first_equal_rows(columns, task.nrow)
@@ -42,10 +42,10 @@ def originals(columns: Iterable[Column], task: Task) -> Array:
     if not _MIN_DISTINCT_ROWS <= len(distinct) < len(own):
         return own
     found = _first_of(_paired(twins, target_codes(task)))
-    chances = _chances(columns, distinct)[np.searchsorted(distinct, twins)]
-    for limit in _CHANCES:  # a table may have natural repeats among its common rows, and copies among all
-        is_rare = chances < limit
-        if not _repeat_by_nature(twins[is_rare], found[is_rare]):
+    expected = _expected_counts(columns, distinct)[np.searchsorted(distinct, twins)]
+    for limit in _EXPECTED_COUNT_LIMITS:  # common rows may repeat by chance, so narrow down to ever rarer ones
+        is_rare = expected < limit
+        if not _are_chance_repeats(twins[is_rare], found[is_rare]):
             found = np.where(is_rare, found, own)
             has_unrounded = any(len(pd.unique(one.read()[distinct])) >= NEARLY_ALL * len(distinct) for one in columns)
             return found if has_unrounded or _are_many(found != own, task) else own
@@ -57,17 +57,20 @@ def target_codes(task: Task) -> Array:
     return np.asarray(pd.factorize(pd.util.hash_pandas_object(task.truth(), index=False))[0])
 
 
-def _chances(columns: list[Column], distinct: Array) -> Array:
+def _expected_counts(columns: list[Column], distinct: Array) -> Array:
     """For each distinct row, how often its features would occur if the columns were independent."""
-    chances = np.full(len(distinct), float(len(distinct)))
+    expected = np.full(len(distinct), float(len(distinct)))
     for column in columns:
         codes = pd.factorize(column.read()[distinct], use_na_sentinel=False)[0]
-        chances *= 0 if column.kind == "lazy_tensor" else np.bincount(codes)[codes] / len(distinct)
-    return chances
+        expected *= 0 if column.kind == "lazy_tensor" else np.bincount(codes)[codes] / len(distinct)
+    return expected
 
 
-def _repeat_by_nature(same_features: Array, same_target_too: Array) -> bool:
-    """Whether equal features often come with different targets, or with one that only one of their rows has."""
+def _are_chance_repeats(same_features: Array, same_target_too: Array) -> bool:
+    """Whether rows with equal features often differ in their target, which copies would not.
+
+    That holds if many sets of equal rows have mixed targets, or if a few have a target that only one row has.
+    """
     cases, first, sizes = np.unique(same_features, return_inverse=True, return_counts=True)
     _, of_outcome, outcome_sizes = np.unique(same_target_too, return_index=True, return_counts=True)
     case = first[of_outcome]

@@ -1,4 +1,4 @@
-"""Dates as seconds on one clock: their own in training, and that of training afterwards."""
+"""Dates as seconds in local time: that of their own time zone in training, and of the training zone afterwards."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torchpipes.errors import DataError
 
 
 def read_dates(name: str, series: pd.Series[Any]) -> Column:
-    """The dates on the clock of their own time zone."""
+    """The dates in the local time of their own time zone."""
     try:
         dates = pd.DatetimeIndex(series)
     except (ValueError, TypeError) as error:
@@ -27,9 +27,9 @@ def read_dates(name: str, series: pd.Series[Any]) -> Column:
 
 
 def read_dates_in_zone(name: str, series: pd.Series[Any], timezone: Any) -> Column:
-    """Dates or ISO 8601 text on the clock of `timezone`. Those without a zone are taken to be on it already."""
+    """Dates or ISO 8601 text in the local time of `timezone`. Those without a zone are taken to be in it already."""
     if series.dtype.kind == "M":
-        return Column("date", _on_clock(name, pd.DatetimeIndex(series), timezone), timezone=timezone)
+        return Column("date", _local_seconds(name, pd.DatetimeIndex(series), timezone), timezone=timezone)
     is_there = series.notna().to_numpy()
     moments = np.full(len(series), None)
     moments[is_there] = [_moment(name, cell) for cell in series.to_numpy(object)[is_there]]
@@ -37,7 +37,7 @@ def read_dates_in_zone(name: str, series: pd.Series[Any], timezone: Any) -> Colu
     seconds = np.empty(len(series))
     for rows, utc in ((has_zone, True), (~has_zone, False)):
         if rows.any():
-            seconds[rows] = _on_clock(name, pd.to_datetime(moments[rows], utc=utc), timezone)
+            seconds[rows] = _local_seconds(name, pd.to_datetime(moments[rows], utc=utc), timezone)
     return Column("date", seconds, timezone=timezone)
 
 
@@ -53,7 +53,7 @@ def _moment(name: str, cell: Any) -> Any:
     )
 
 
-def _on_clock(name: str, dates: pd.DatetimeIndex, timezone: Any) -> Array:
+def _local_seconds(name: str, dates: pd.DatetimeIndex, timezone: Any) -> Array:
     if dates.tz is None:
         return _seconds(dates)
     if timezone is None and dates.notna().any():

@@ -17,7 +17,7 @@ def original_ids(task: Task) -> Array:
 
 
 class InnerSplits:
-    """Finds the copies once, for any number of splits. A task's groups take their place."""
+    """Splits that keep copies of a row together, or groups if the task has them. The copies are found only once."""
 
     def __init__(self, task: Task, joins_copies: bool = True) -> None:
         self._task = task
@@ -26,11 +26,11 @@ class InnerSplits:
 
     @property
     def n_units(self) -> int:
-        """The number of groups, or of rows less their copies."""
+        """The number of groups, or else of rows with copies counted once."""
         return len(np.unique(self._joined.row_ids if self._task.groups is None else self._task.groups))
 
     def holdout(self, share: float, seed: int) -> tuple[Task, Task]:
-        """The rows that train, and the `share` of them that is held out."""
+        """The training rows and the held-out rows, which are `share` of all."""
         train, held_out = split_positions(self._joined, [1 - share], np.random.default_rng(seed))
         return self._task.take(train), self._task.take(held_out)
 
@@ -43,7 +43,7 @@ class InnerSplits:
 
 
 def in_parts(task: Task, count: int) -> tuple[Task, tuple[int, ...]]:
-    """The task in the order of at most `count` parts, and their sizes. Groups and equal rows share a part."""
+    """The task sorted into at most `count` consecutive parts, and their sizes. Groups and equal rows share a part."""
     units = first_equal_rows(task.columns.values(), task.nrow) if task.groups is None else task.groups
     part = np.unique(units, return_inverse=True)[1] % count
     return task.take(np.argsort(part, kind="stable")), tuple(np.bincount(part).tolist())

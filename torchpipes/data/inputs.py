@@ -10,7 +10,7 @@ from torchpipes.data.arrays import Array
 from torchpipes.data.column import Column
 from torchpipes.errors import DataError, advice, listing
 
-_CHUNK = 8192  # rows that pass through the columns' steps at a time, while they are in the cache
+_CHUNK = 8192  # rows that are transformed at a time, so that they stay in the CPU cache
 
 
 @dataclass(frozen=True, eq=False)

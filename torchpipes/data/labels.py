@@ -11,22 +11,22 @@ import pandas as pd
 
 
 def canonical(label: Hashable) -> Hashable:
-    """What labels share that differ only in how they are stored: in Unicode form, or in the width of a float."""
+    """A key that is equal for labels that differ only in Unicode normalization or in float precision."""
     if isinstance(label, str):
         return unicodedata.normalize("NFC", label)
     if isinstance(label, float | np.floating | Decimal) and not float(label).is_integer():
         narrow = float(np.float32(float(label)))
-        return label if narrow.is_integer() else narrow  # the fraction is too small a part for float32 to hold
+        return label if narrow.is_integer() else narrow  # float32 would round the fraction away
     return label
 
 
 def folded(text: str) -> str:
-    """What texts share that differ only in case, spacing or Unicode form."""
+    """A key that is equal for texts that differ only in case, spacing or Unicode normalization."""
     return unicodedata.normalize("NFD", " ".join(text.split())).casefold()
 
 
 def spelling(label: Hashable) -> Hashable:
-    """What labels share that differ only in form, case or spacing, or in being read as text or a number."""
+    """A key that is equal for labels that differ only in Unicode form, case or spacing, or as "1" and 1 do."""
     if not isinstance(label, str):
         return canonical(label)
     text = " ".join(label.split()).lower() if label.isascii() else folded(unicodedata.normalize("NFKC", label))
@@ -39,7 +39,7 @@ def spelling(label: Hashable) -> Hashable:
 
 
 def unified(labels: Sequence[Any]) -> Sequence[Any]:
-    """Distinct labels, with the shortest form in the place of each that is among them in several forms."""
+    """The given distinct labels, with those that share a `canonical` form all replaced by the shortest of them."""
     with contextlib.suppress(TypeError):  # not all are text
         if unicodedata.is_normalized("NFC", " ".join(labels)):
             return labels

@@ -16,7 +16,7 @@ from torchpipes.data.lazy.loader import Loader, Rows, as_floats
 from torchpipes.data.lazy.sources import RowShape, Shared, fits
 from torchpipes.errors import DataError, advice
 
-LENGTHS = "__lengths"  # after an input's id, it is the id of the rows' lengths
+LENGTHS = "__lengths"  # appended to an input's id to name the input with its rows' lengths
 _FAR_ABOVE_ONE = 2  # interpolation and noise overshoot a little
 
 
@@ -71,7 +71,7 @@ class LazyInput(Input):
         return self.joined(self.loader.read(self.ids(positions), name_row, shared), name_row)
 
     def joined(self, rows: Rows, name_row: Callable[[int], str]) -> tuple[Tensor, Tensor | None]:
-        """Rows that were read, checked and as one tensor."""
+        """Check rows that were read, and make one tensor of them. Also returns their lengths if they are padded."""
         shapes = [rows.shape[1:]] * len(rows) if isinstance(rows, Tensor) else [row.shape for row in rows]
         self._check(shapes, name_row)
         if isinstance(rows, list):

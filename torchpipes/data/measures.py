@@ -250,7 +250,7 @@ class ClassificationError(_Builtin):
     default_id, minimize = "classif.ce", True
 
     def _score(self, prediction: Any) -> float:
-        # It picks epochs, where scikit-learn's checks and its import would cost more than the validation.
+        # This runs after every epoch, where scikit-learn's checks and import would cost more than the validation.
         task = prediction.task
         truth = task.known_class_codes() if task.is_binary else task.class_codes()
         return float(np.average(truth != prediction.response_codes(), weights=task.weights))

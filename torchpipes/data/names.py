@@ -1,4 +1,4 @@
-"""Column names: the text for one that a user gives, and a free one for a column that we make."""
+"""Column names: converting the user's to strings, and finding unused ones for new columns."""
 
 from collections.abc import Collection, Container, Hashable, Iterable, Sequence
 from typing import Any
@@ -42,7 +42,7 @@ def as_trained(names: list[str], trained: Collection[str]) -> list[str]:
 
 
 def free_name(name: str, taken: Container[Hashable]) -> str:
-    """The name, with `_` before it until it is free. Its ending stays, since selectors find date waves by that."""
+    """The name, with `_` before it until it is unused. A suffix would hide the `_sin` or `_cos` from selectors."""
     while name in taken:
         name = f"_{name}"
     return name

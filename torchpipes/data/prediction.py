@@ -150,7 +150,7 @@ class PredictionRegr(Prediction):
 
 
 class ProbabilisticPrediction(Prediction):
-    """Probabilities, and the response that a threshold draws from them."""
+    """Probabilities, and the response that results from a threshold on them."""
 
     threshold = 0.5
 
@@ -214,7 +214,7 @@ class PredictionClassif(ProbabilisticPrediction):
         return super().with_threshold(threshold)
 
     def one_against_rest(self) -> dict[Any, tuple[Array, Array]]:
-        """For the positive class, or for each true one of more: which rows have it, and its probabilities."""
+        """A row mask and the probabilities, for the positive class or, with more than two, for each that occurs."""
         task, truth = self.task, self.task.known_class_codes()
         codes = [task.positive_code] if task.is_binary else np.flatnonzero(np.bincount(truth, task.weights))
         return {task.class_names[code]: (truth == code, self.values[:, code]) for code in codes}

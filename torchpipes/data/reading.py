@@ -99,14 +99,14 @@ def read_column_like(name: str, series: pd.Series[Any], trained: Column) -> Colu
 
 
 def all_missing(trained: Column, n_rows: int) -> Column:
-    """What stands in for a column that was empty in training: a model has learned nothing about any value of it."""
+    """An all-missing stand-in for a column that was empty in training, since the model cannot use its values."""
     if trained.is_categorical:
         return Column(trained.kind, np.full(n_rows, MISSING), (False, True) if trained.kind == "logical" else ())
     return Column(trained.kind, np.full(n_rows, np.nan), timezone=trained.timezone)
 
 
 def matchable(name: str, column: Column, trained: Column) -> Column:
-    """The column with known labels spelt as in training, unless the type of its values alone makes all of them new."""
+    """The column with known labels spelt as in training. Raises if no label can match, as numbers cannot words."""
     known = trained.known_labels
     if known is not None and all(level in known.codes for level in column.levels):
         return column
@@ -183,7 +183,7 @@ def _factorize(name: str, series: pd.Series[Any]) -> tuple[Array, list[Any]]:
 
 
 def _relabelled(column: Column, convert: Callable[[Any], Any] = lambda label: label, sort: bool = False) -> Column:
-    """The column without spaces around its labels, with blank ones missing, and with small codes."""
+    """The column with labels stripped of spaces, blank labels missing, and codes in the smallest integer type."""
     labels = [label.strip() if isinstance(label, str) else convert(label) for label in column.levels]
     distinct = dict.fromkeys(labels)
     distinct.pop("", None)

@@ -25,7 +25,7 @@ def role_name(name: Hashable | None, available: Collection[str]) -> str | None:
 
 
 def names_in_target(target: Any, available: Collection[str]) -> list[str]:
-    """The columns that `target` may name, or that its values are named after."""
+    """The column names that `target` refers to: itself, or the names of the Series or frame that holds its values."""
     if is_one_name(target, available) or _may_list_names(target, available):
         return as_names(target, available)
     return as_names(getattr(target, "columns" if isinstance(target, pd.DataFrame) else "name", ()), available)
@@ -81,13 +81,13 @@ def feature_names(
 ) -> list[str]:
     """The given features, or else all columns but `others`, which have a role already."""
     if features is None:
-        names = [name for name in frame.columns if name not in others and not _is_padding(name, frame)]
+        names = [name for name in frame.columns if name not in others and not _is_blank(name, frame)]
     else:
         names = features
     require_columns([*others, *names], dict.fromkeys([*available, *frame.columns]), "column")
     if twice := [name for name in dict.fromkeys(others) if name in names or others.count(name) > 1]:
         raise DataError(f"A column is one of target, weights, group and feature, but {listing(twice)} is two.")
-    if features is None and _SAVED_INDEX in names and _numbers_the_rows(frame[_SAVED_INDEX]):
+    if features is None and _SAVED_INDEX in names and _is_row_counter(frame[_SAVED_INDEX]):
         raise DataError(
             f"The column {_SAVED_INDEX!r} is a saved index, from which a model would learn the order of the rows. "
             "Read the file with index_col=0, drop the column, or name it in features=."
@@ -100,14 +100,14 @@ def refuse_copies_of_target(frame: pd.DataFrame, features: list[str], targets: l
     for target in targets:
         wanted = frame[target].to_numpy()
         for name in features:
-            if _holds(frame[name].iloc[:_FIRST_ROWS], wanted[:_FIRST_ROWS]) and _holds(frame[name], wanted):
+            if _has_values(frame[name].iloc[:_FIRST_ROWS], wanted[:_FIRST_ROWS]) and _has_values(frame[name], wanted):
                 raise DataError(
                     f"The feature {name!r} equals the target, so a model would only copy it. "
                     f"Pass target={name!r}, or drop that column."
                 )
 
 
-def _holds(series: "pd.Series[Any]", wanted: Array) -> bool:
+def _has_values(series: "pd.Series[Any]", wanted: Array) -> bool:
     values = series.to_numpy()
     if values.dtype.kind == wanted.dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -115,17 +115,17 @@ def _holds(series: "pd.Series[Any]", wanted: Array) -> bool:
     return not series.hasnans and values.tolist() == wanted.tolist()
 
 
-def _is_padding(name: str, frame: pd.DataFrame) -> bool:
+def _is_blank(name: str, frame: pd.DataFrame) -> bool:
     """Whether a column has neither header nor values, as after a separator at the end of each line."""
     return name.startswith(UNNAMED) and bool(frame[name].isna().all())
 
 
-def _numbers_the_rows(series: "pd.Series[Any]") -> bool:
+def _is_row_counter(series: "pd.Series[Any]") -> bool:
     return series.dtype.kind in "iu" and series.is_unique
 
 
 def complete(frame: pd.DataFrame, role: str) -> pd.DataFrame:
-    """The frame, which must lack no value."""
+    """Return the frame, or raise if it has a missing value."""
     for name, series in frame.items():
         if (missing := series.isna().to_numpy()).any():
             raise DataError(

@@ -38,7 +38,7 @@ def positions_of(rows: Any, row_ids: Array, index: pd.Index[Any], task_id: str) 
 
 
 def _labelled(labels: pd.Index[Any], index: pd.Index[Any], task_id: str) -> Array:
-    """A label that several rows have must be given once for each: `index[mask]` would not tell which it means."""
+    """The positions of these index labels. A repeated label must be given once for each row, or it is ambiguous."""
     codes, distinct = index.to_flat_index().factorize(use_na_sentinel=False)
     wanted = pd.Index(distinct).get_indexer(labels.to_flat_index())
     if (wanted < 0).any():

@@ -54,7 +54,7 @@ def partition(task: Task, ratio: float | Sequence[float] = 0.67, seed: int | Non
 
 
 class _Units(NamedTuple):
-    """What stays together: a group, or else a row with its copies, as after a bootstrap.
+    """The sets of rows that a split keeps together: groups, or else each row with its copies, as after a bootstrap.
 
     scikit-learn's splitters know nothing of copies, and refuse or warn of a class with few rows.
     """
@@ -93,7 +93,7 @@ def split_positions(task: Task, ratios: list[float], rng: np.random.Generator) -
 
 
 def at_most(count: int, n_rows: int) -> Array:
-    """The positions of all rows, or of a fixed sample. Even steps would miss much of a column that has a period."""
+    """The positions of all rows, or of a fixed random sample. Evenly spaced rows would alias with periodic data."""
     if n_rows <= count:
         return np.arange(n_rows)
     return np.sort(np.random.default_rng(0).choice(n_rows, count, replace=False))
@@ -106,13 +106,13 @@ def _sorted_at_random(keys: Array, rng: np.random.Generator) -> Array:
 
 
 def _fold_of_row(units: _Units, n_folds: int, rng: np.random.Generator) -> Array:
-    """Folds of like size and like shares of the strata."""
+    """Assign the rows to folds of similar size and with similar shares of the strata."""
     fold_of_unit = np.empty(len(units.sizes), int)
-    if not units.are_groups or units.sizes.max() == 1:  # each unit has one stratum, so they are dealt out in turn
+    if not units.are_groups or units.sizes.max() == 1:  # each unit has one stratum, so assign them round-robin
         order = _sorted_at_random(units.strata * len(units.of_row) - units.sizes, rng)
         fold_of_unit[order] = np.arange(len(units.sizes)) % n_folds
         return fold_of_unit[units.of_row]
-    # From the largest on, each unit goes to the fold that has the least of its strata.
+    # Greedily, largest first: each unit goes to the fold that has the fewest rows of its strata so far.
     totals = np.bincount(units.row_strata)
     contents = np.zeros((len(units.sizes), len(totals)))
     np.add.at(contents, (units.of_row, units.row_strata), 1)
@@ -125,7 +125,7 @@ def _fold_of_row(units: _Units, n_folds: int, rng: np.random.Generator) -> Array
 
 
 def _interleave(strata: Array, rng: np.random.Generator) -> Array:
-    """A random order in which every stretch has the strata's shares, and each stratum appears early."""
+    """A random order in which any contiguous range is stratified, and each stratum appears early."""
     by_stratum = _sorted_at_random(strata, rng)
     sizes = np.bincount(strata)
     stratum = strata[by_stratum]
@@ -265,7 +265,7 @@ class TimeSeries(Resampling):
 
 
 def _row_sets(sets: Any) -> list[Any]:
-    """A pandas Index stays one, since it holds labels."""
+    """Validate the row ids of each split, and make lists of them. A pandas Index stays one, since it holds labels."""
     sets = sets if isinstance(sets, Iterable) else []
     parts = [rows if isinstance(rows, pd.Index) else np.asarray(rows) for rows in sets]
     arrays = [rows for rows in parts if isinstance(rows, np.ndarray)]

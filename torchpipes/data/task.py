@@ -62,12 +62,12 @@ class Task:
     default_measure: ClassVar[Any] = None
 
     _output_key = "custom"
-    _output: Output | None = None  # where a loss has chosen another
+    _output: Output | None = None  # set if the loss needs another kind of output than the task's default
     has_chosen_features = False  # by `features=` or `select`
-    left_out: tuple[str, ...] = ()  # the identifiers that a learner did without
+    left_out: tuple[str, ...] = ()  # the id columns that a learner dropped
 
     _used: frozenset[str] = frozenset()
-    _transforms: tuple[tuple[Callable[[Array], Any], Callable[[Array], Any]], ...] = ()  # of the target, and back
+    _transforms: tuple[tuple[Callable[[Array], Any], Callable[[Array], Any]], ...] = ()  # (forward, inverse)
 
     def __init__(
         self,
@@ -263,7 +263,7 @@ class Task:
         )
 
     def with_columns(self, columns: Mapping[str, Column], made_from: Iterable[str] = ()) -> Self:
-        """The task with other features for the same rows. Those in `made_from` live on in them."""
+        """The task with other features for the same rows. Those in `made_from` count as used, through the new ones."""
         return self._with(_columns=dict(columns), _used=self._used.union(made_from))
 
     def unused_features(self) -> list[str]:
@@ -272,7 +272,7 @@ class Task:
         return [name for name in self._columns if name not in taken]
 
     def without_features(self) -> Self:
-        """The task with its rows and target alone, which lets the features' memory go."""
+        """The task with its rows and target alone, so that the features' memory can be freed."""
         return self._with(_columns={}, _inputs={}, _frame=None)
 
     def with_input(self, id: str, network_input: Input) -> Self:
@@ -280,7 +280,7 @@ class Task:
         return self._with(_inputs={**self._inputs, id: network_input})
 
     def join(self, other: Task) -> Self:
-        """The features and inputs of two views of the same rows. Of equal names, ours stay."""
+        """The union of the features and inputs of two views of the same rows. Our feature wins a name clash."""
         if other is self:
             return self
         if not (other._row_ids is self._row_ids or np.array_equal(other._row_ids, self._row_ids)):
@@ -334,7 +334,7 @@ class Task:
         """A table or another task, read with this task's features, types and classes."""
         if isinstance(data, Task):
             require_columns(self._columns, data._columns, "feature")
-            columns = {name: self._conformed(name, data._columns[name]) for name in self._columns}
+            columns = {name: self._read_like_trained(name, data._columns[name]) for name in self._columns}
             report_unknown_labels(columns, self._columns)
             rows = ("_origin", "_frame", "_row_ids", "_index", "_weights", "_groups")
             truth = data._truth if data._target_names == self._target_names else None
@@ -358,7 +358,7 @@ class Task:
         return self._with()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled view holds its own rows, and not the frame that it looks at."""
+        """A pickled view holds only its own rows, and not the whole frame behind it."""
         rows = np.arange(self.nrow)
         own: dict[tuple[int, int], Array] = {}  # columns that were made from one feature share its data
 
@@ -394,7 +394,7 @@ class Task:
         return task
 
     def _set_rows(self, frame: pd.DataFrame) -> None:
-        self._origin = os.urandom(8)  # what views of this table share, also in other processes
+        self._origin = os.urandom(8)  # identifies the table in all its views, also in other processes
         self._frame = frame  # while we hold it, pandas copies before the user's frame is written to
         self._row_ids: Array = np.arange(len(frame))
         self._index = frame.index
@@ -414,7 +414,7 @@ class Task:
                 return names
         raise DataError(f"The array has {width} columns, but the model has {self.n_features} features.")
 
-    def _conformed(self, name: str, column: Column) -> Column:
+    def _read_like_trained(self, name: str, column: Column) -> Column:
         like = self._columns[name]
         if like.was_empty:
             return all_missing(like, len(column))

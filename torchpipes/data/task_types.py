@@ -19,7 +19,7 @@ from torchpipes.data.task import RowIds, Task
 from torchpipes.data.text import refuse_variant_spellings
 from torchpipes.errors import DataError, listing
 
-# Validation asks for them in every epoch. Kept outside the task, they reach neither its views nor its pickles.
+# Cached, as validation needs them in every epoch. The cache is outside the task, so views and pickles do not copy it.
 _CLASS_CODES: WeakKeyDictionary[Task, Array] = WeakKeyDictionary()
 
 
@@ -97,7 +97,10 @@ class TaskClassif(Task):
         return known.translation(labels.tolist()).astype(np.int64)[codes]
 
     def weigh_by_class(self, values: Array) -> Array:
-        """For each row, the value of its class. `values` has one entry a class, or a row of them a row."""
+        """For each row, the entry of `values` for its class, or the expectation under its class probabilities.
+
+        `values` has the shape `(classes,)` or `(rows, classes)`.
+        """
         table = values if values.ndim == 2 else np.broadcast_to(values, (self.nrow, len(self._classes)))
         if len(self.target_names) > 1:
             return np.asarray((numeric_truth(self.truth()) * table).sum(axis=1))
@@ -302,7 +305,7 @@ def _like(frame: pd.DataFrame, values: Array) -> pd.DataFrame:
 
 
 def _respelled(labels: pd.Series[Any], forms_of: Callable[[list[Any]], Sequence[Any]]) -> pd.Series[Any]:
-    """The labels in other forms. Numbers that are not declared are whole, and so have one form."""
+    """The labels, each replaced by its form from `forms_of`. Plain numeric labels are whole, so they stay."""
     if isinstance(labels.dtype, pd.CategoricalDtype):
         found = labels.dtype.categories.tolist()
     else:

@@ -12,9 +12,9 @@ _SAMPLE = 2000
 _MOSTLY = 0.9
 _FEW_UNITS = 3
 
-_GAPS = frozenset({"-", "--", ".", "?", "\u2013", "\u2014", "#n/a", "n/a", "n.a.", "na", "nan", "null"})
-_GAPS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}  # a spreadsheet's failed formulas
-_PLACEHOLDERS = _GAPS | {"none", "missing", "unknown"}  # these three may be answers as well
+_NA_STRINGS = frozenset({"-", "--", ".", "?", "\u2013", "\u2014", "#n/a", "n/a", "n.a.", "na", "nan", "null"})
+_NA_STRINGS |= {"#div/0!", "#value!", "#ref!", "#num!", "#name?"}  # a spreadsheet's failed formulas
+_PLACEHOLDERS = _NA_STRINGS | {"none", "missing", "unknown"}  # these three may be answers as well
 _NUMBER = re.compile(
     r"[(+\-\u2212<>]? ?(?:[$€£¥₹]|R\$|USD|EUR|GBP|CHF)?\s?[+\-\u2212]?(?:\d[\d.,'\u2019\s]*|[.,]\d+)(?:[eE][+\-]?\d+)?"
     r"\s?(?:[%$€£¥₹]|USD|EUR|GBP|CHF)?[)\-]?"
@@ -54,8 +54,8 @@ def refuse_disguised_values(name: str, labels: Sequence[str]) -> None:
     numbers = [text for text in texts if _NUMBER.fullmatch(text) and not re.fullmatch(r"0\d+", text)]
     mostly_numbers = len(numbers) >= min(_MOSTLY * len(texts), max(len(texts) - 1, 3))
     is_short_list = len(labels) <= FEW_LEVELS and all(re.fullmatch(r"[-<>]?\d+", text) for text in numbers)
-    has_only_gaps_besides = len(numbers) == len(texts) and any(text.casefold() in _GAPS for text in sample)
-    if numbers and mostly_numbers and (has_only_gaps_besides or not is_short_list):
+    has_only_na_besides = len(numbers) == len(texts) and any(text.casefold() in _NA_STRINGS for text in sample)
+    if numbers and mostly_numbers and (has_only_na_besides or not is_short_list):
         raise DataError(f"{numbers_as_text(name, labels)} {_DECLARE}")
 
 

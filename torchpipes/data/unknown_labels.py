@@ -15,7 +15,7 @@ from torchpipes.errors import listing
 _NOT_THE_CALLER = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__.removesuffix(".py"))
 _MIN_ROWS = 10  # fewer may well share a new level by chance
 
-# For each model that has read the data: what it has to say, by column.
+# For each model that has read the data: its warnings, by column.
 _reports: ContextVar[list[dict[str, str]] | None] = ContextVar("reports", default=None)
 
 
@@ -37,7 +37,7 @@ def unknown_labels(*, warn: bool) -> Iterator[None]:
 
 
 def report_unknown_labels(columns: Mapping[str, Column], trained: Mapping[str, Column]) -> None:
-    """Note what one model finds in new data, whose labels are spelt as in training already."""
+    """Record the columns whose labels are mostly new to one model. Known labels must be spelt as in training."""
     if (reports := _reports.get()) is None:
         return
     reports.append({})

@@ -1,4 +1,4 @@
-"""Immutable snapshots of ops and their links. Joining two takes a time that does not grow with their size."""
+"""Immutable snapshots of ops and their links, which make `>>` take constant time however large the graphs are."""
 
 from __future__ import annotations
 
@@ -94,14 +94,17 @@ class Blueprint:
                 ops.append(part)
         return ops, links
 
-    def _give_explicit_ids(self) -> set[str]:
-        """The set is handed on and not copied, so a chain stays linear. A second taker recomputes it."""
+    def _take_explicit_ids(self) -> set[str]:
+        """The ids that the user chose.
+
+        The set is moved and not copied, so that building a chain takes linear time. A second call recomputes it.
+        """
         ids, self._explicit_ids = self._explicit_ids, None
         return {op.id for op in self.unfold()[0] if op.id_is_explicit} if ids is None else ids
 
 
 def _distinct_ids(parts: Sequence[Blueprint]) -> set[str]:
-    *smaller, largest = sorted([set(), *(part._give_explicit_ids() for part in parts)], key=len)
+    *smaller, largest = sorted([set(), *(part._take_explicit_ids() for part in parts)], key=len)
     for ids in smaller:
         if repeated := ids & largest:
             raise duplicate_id(min(repeated))
@@ -110,6 +113,6 @@ def _distinct_ids(parts: Sequence[Blueprint]) -> set[str]:
 
 
 def _named(ports: Sequence[Port], side: str) -> str:
-    """With positions, as repeated ids are not numbered yet."""
+    """The ports for an error message, with their ops' positions, as repeated ids are not numbered yet."""
     names = listing(f"{port.op_id}.{port.channel.name} of op {port.position + 1}" for port in ports)
     return f"{side} {names}" if len(ports) == 1 else f"{len(ports)} {side}s ({names})"

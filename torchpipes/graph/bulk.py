@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Keep the garbage collector from scanning them again and again: a third of the time for 10,000 ops."""
-    if was_enabled := gc.isenabled():  # else another thread may be about to enable it, which must stand
+    """Disable the garbage collector. Rescanning the new objects takes a third of the time to build 10,000 ops."""
+    if was_enabled := gc.isenabled():  # if it is off, another thread may be about to enable it; do not undo that
         gc.disable()
     try:
         yield

@@ -49,7 +49,7 @@ class ModelDescriptor:
     loss: TorchLoss | None = None
     optimizer: TorchOptimizer | None = None
     callbacks: tuple[TorchCallback, ...] = ()
-    lengths: Mapping[Any, Source] = field(default_factory=dict)  # of the rows, by the symbol of a padded axis
+    lengths: Mapping[Any, Source] = field(default_factory=dict)  # the row lengths, by a padded axis's symbol
 
     @property
     def source(self) -> Source:
@@ -108,7 +108,7 @@ def input_descriptors(ids: Sequence[str], shapes: Iterable[ShapeLike], task: Tas
 
 
 def joined(descriptors: Sequence[ModelDescriptor]) -> ModelDescriptor:
-    """The union, without the walk over all layers that checks their ids."""
+    """The first descriptor with the settings of all. Unlike `model_descriptor_union`, it does not check layer ids."""
     union = descriptors[0]
     for other in descriptors[1:]:
         callbacks = {callback.id: callback for callback in union.callbacks}
@@ -212,14 +212,14 @@ def require_features_taken(descriptors: Sequence[ModelDescriptor]) -> None:
     takes_numbers = any(isinstance(one, Input) and one.dtype.is_floating_point for one in task.inputs.values())
     message = advice(
         graph=f"No ingress op takes the features {listing(described)}. "
-        f'{_way_to_take(set(left.values()), takes_numbers)}, or drop them with po("select").',
+        f'{_ingress_advice(set(left.values()), takes_numbers)}, or drop them with po("select").',
         preset=f"This learner cannot take the features {listing(described)}. Leave them out with task.select.",
     )
     raise DataError(message)
 
 
-def _way_to_take(kinds: set[Kind], takes_numbers: bool) -> str:
-    """Ops that take all features of these kinds, also those with missing values or many levels."""
+def _ingress_advice(kinds: set[Kind], takes_numbers: bool) -> str:
+    """Advice on the ops that take all features of these kinds, also those with missing values or many levels."""
     steps = []
     if kinds - {"lazy_tensor"} and takes_numbers:
         narrower = ' (for a few levels, po("encode") is enough)' if kinds <= {*CATEGORIES} else ""

@@ -24,7 +24,7 @@ _EDGE_COLOUR = "#5b616b"
 
 
 class Box(NamedTuple):
-    """A title over lines of small print."""
+    """A node of the picture: a title over lines of smaller text."""
 
     title: str
     lines: Sequence[str]
@@ -122,10 +122,10 @@ def _columns(dag: Any, rows: list[list[Any]], widths: Mapping[Hashable, float]) 
 
 def _entry(route: list[Any], routes: list[list[Any]], x: Mapping[Any, float], boxes: Mapping[str, Box]) -> float:
     """How far from its target's middle an arrow ends, so that the heads of several do not overlap."""
-    rivals = sorted((other for other in routes if other[-1] == route[-1]), key=lambda other: x[other[-2]])
-    position = next(number for number, other in enumerate(rivals) if other is route)
+    incoming = sorted((other for other in routes if other[-1] == route[-1]), key=lambda other: x[other[-2]])
+    position = next(number for number, other in enumerate(incoming) if other is route)
     width = boxes[route[-1]].width if route[-1] in boxes else 0
-    return width * ((position + 1) / (len(rivals) + 1) - 0.5)
+    return width * ((position + 1) / (len(incoming) + 1) - 0.5)
 
 
 def _draw_box(axes: Any, box: Box, x: float, top: float) -> None:

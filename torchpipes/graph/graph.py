@@ -281,7 +281,7 @@ class Graph(Chainable):
                 return starts, self.clone().flow(starts if len(starts) > 1 else starts[0], visit)
         if task is None:
             raise GraphError("Pass the shapes of the inputs, such as [(None, 4)], or a task.")
-        with seeded(0, borrowing=needed_by(self, task)):  # preprocessing may draw, and looking must change nothing
+        with seeded(0, borrowing=needed_by(self, task)):  # a dry run must not change the random state
             return [], self.clone().flow(task, visit)
 
     def _start_descriptors(self, shapes_in: Any, task: Task | None) -> list[ModelDescriptor]:
@@ -296,7 +296,7 @@ class Graph(Chainable):
 
 
 def _describe(op: PipeOp, items: list[Any]) -> list[Any]:
-    """Train an op, unless it would turn the network's description into something else."""
+    """Train an op, but skip a model op, so that the descriptor reaches the graph's output."""
     ends_network = op.input[0].train is ModelDescriptor and not issubclass(ModelDescriptor, op.output[0].train)
     return items if ends_network else op.train(items)
 

@@ -1,4 +1,4 @@
-"""Op ids. They become attribute names and `state_dict` keys of the network, so few texts will do."""
+"""Op ids. They become attribute names and `state_dict` keys of the network, so they must be valid as those."""
 
 import keyword
 import unicodedata

@@ -55,7 +55,7 @@ class Layer:
     is_traced: bool = False
     needs_layout: bool = False
     precision: torch.dtype = torch.float32  # of the floats that come in, and so of the weights
-    probes: dict[int, Any] = field(default_factory=dict)  # what the weightless pass found
+    probes: dict[int, Any] = field(default_factory=dict)  # cached by weightless.probes_of
 
     @property
     def label(self) -> str:
@@ -96,7 +96,7 @@ class Layer:
         return dict(zip(names, tensors, strict=True))
 
     def refusal(self, reason: str) -> ShapeError:
-        """An error that shows the op, its values, and the path of shapes that led to it."""
+        """A `ShapeError` that shows the op, its values, and the path of shapes that led to it."""
         lines = [f"{self.id}: {reason.removeprefix(f'{self.id}: ')}"]
         if self.param_vals:
             lines.append(f"  values: {format_values(self.param_vals)}")

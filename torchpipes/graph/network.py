@@ -8,9 +8,9 @@ import torch
 
 
 class Network(torch.fx.GraphModule):
-    """A `GraphModule` that keeps its attributes and hooks in copies, and whose blocks are lists.
+    """A `GraphModule` that keeps its attributes and hooks in copies, and whose blocks are `ModuleList`s.
 
-    fx alone drops the former, and puts a bare `Module` in the place of each `ModuleList`.
+    A plain `GraphModule` drops attributes and hooks, and replaces each `ModuleList` by a bare `Module`.
     """
 
     def __init__(self, root: torch.nn.Module, graph: torch.fx.Graph) -> None:

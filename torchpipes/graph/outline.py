@@ -1,4 +1,4 @@
-"""What the layers after an ingress op were built for, without any row."""
+"""A description, without any data, of the inputs that a network was built for."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torchpipes.shapes import Shape
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """An input's shape, the kind and the number of levels of each feature there, and those that it takes."""
+    """An input's shape, the kind and level count of each feature at its ingress op, and the features that it takes."""
 
     shape: Shape
     features: dict[str, tuple[Kind, int]]
@@ -17,7 +17,7 @@ class Outline:
 
 
 def outlines_of(recipe: Recipe) -> dict[str, Outline]:
-    """The outline of each ingress op's input. The lengths of padded rows are an input too, but follow from that."""
+    """The outline of each ingress op's input. The extra input with the lengths of padded rows needs none."""
     outlines = {}
     for layer in recipe.inputs:
         if layer.task is not None and layer.id in layer.task.inputs:

@@ -32,13 +32,13 @@ def draw_ops(wiring: Wiring, given: Mapping[str, list[Any]], made: Mapping[str, 
         items = given.get(id, [])[position : None if channel.name == VARARG else position + 1]
         arrows += [Arrow(None, id, _describe(item)) for item in items or [None]]
     arrows += [Arrow(id, None, leaving(id, channel.name)) for id, channel in wiring.schedule.outputs]
-    return draw({id: Box(id, _small_print(op), _colour(op)) for id, op in wiring.ops.items()}, arrows)
+    return draw({id: Box(id, _detail_lines(op), _colour(op)) for id, op in wiring.ops.items()}, arrows)
 
 
 def draw_layers(recipe: Recipe) -> Figure:
     """The network's layers, with the blocks unrolled."""
     boxes = {layer.id: Box(layer.label, (), _INGRESS) for layer in recipe.inputs}
-    boxes |= {layer.id: Box(layer.id, _small_print(layer.op), _LAYER) for layer in recipe.layers if layer.op}
+    boxes |= {layer.id: Box(layer.id, _detail_lines(layer.op), _LAYER) for layer in recipe.layers if layer.op}
     arrows = [Arrow(one.layer.id, layer.id, str(one.shape)) for layer in recipe.layers for one in layer.sources]
     return draw(boxes, [*arrows, *(Arrow(one.layer.id, None, str(one.shape)) for one in recipe.outputs.values())])
 
@@ -49,7 +49,7 @@ def _describe(item: Any) -> str:
     return f"{item.n_features} features" if isinstance(item, Task) else "(not chosen)" if item is NO_OP else ""
 
 
-def _small_print(op: PipeOp) -> list[str]:
+def _detail_lines(op: PipeOp) -> list[str]:
     text = ", ".join(filter(None, [*op.part_names(), format_values(op.param_set.values)]))
     return textwrap.wrap(text, _WIDTH, max_lines=_MAX_LINES, placeholder=" ...")
 

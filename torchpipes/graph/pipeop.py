@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Chainable:
-    """What `>>` works on. It copies both sides, so neither is changed nor can change the result."""
+    """Provides `>>`. It copies both sides, so they stay unchanged, and later edits to them do not affect the result."""
 
     def __rshift__(self, other: GraphLike) -> Graph:
         from torchpipes.graph.graph import chain_graphs
@@ -76,7 +76,7 @@ class PipeOp(params.Configurable, Chainable):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.state: Any = None
         super().__init__(*args, **kwargs)
-        # Channels are settled on a copy that cannot see the parameters, as those may change later.
+        # Channels are computed on a copy that raises on access to a parameter, as those may change later.
         blind = self.clone()
         blind._checked = blind._values = _NoParams({})  # type: ignore[assignment]
         self.input, self.output = blind._channels()
@@ -196,7 +196,7 @@ class PipeOp(params.Configurable, Chainable):
 
 
 def name_the_op(error: Exception, id: str) -> None:
-    """Say in which op an error arose: in the message of ours, in a note on any other."""
+    """Say in which op an error arose: in the message of a torchpipes error, and in a note on any other."""
     if hasattr(error, "op_id"):
         return
     error.op_id = id  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from torchpipes.graph.verify import checked_forward
 from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import Configurable
 
-_GLOBALS = ("getattr", "torch")  # that the generated forward uses, so no argument may hide them
+_GLOBALS = ("getattr", "torch")  # the generated forward uses these, so no argument may shadow them
 
 
 class Recipe:

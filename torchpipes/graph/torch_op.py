@@ -79,7 +79,7 @@ class PipeOpTorch(PipeOp):
         return self._layer([start.source for start in starts], task).shapes_out
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: Task | None) -> ShapesOut:
-        """One shape for each output channel. By default, they are traced on weightless tensors."""
+        """One shape for each output channel. By default, they are traced on meta tensors, which have no data."""
         return NotImplemented  # type: ignore[no-any-return]
 
     def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: Task | None) -> Mapping[str, Any]:

@@ -1,7 +1,10 @@
-"""Output shapes of an op that has no rule, read off forward passes on weightless tensors.
+"""Output shapes of an op that has no shape rule, inferred from forward passes on meta tensors.
 
-Each output size is fitted as a sum of products of staircases `(n + offset) // stride`, which
-covers slices, windows, flattening and joining. A size that follows no such formula is unknown.
+Each output size is fitted as a sum of products of step functions `(n + offset) // stride`, called staircases here.
+That covers slices, windows, flattening and joining. A size that follows no such formula is unknown.
+
+A point gives each unknown input size a value. The formula is fitted around a small base point, and checked at far
+points, where one unknown is much larger.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from torchpipes.shapes.shape import symbols_in
 
 Point = Mapping[Any, int]  # a value for each unknown
 
-# Tried in turn: larger ones for a module that needs a multiple of something or slices far, smaller for a limit.
+# Base values, tried in turn. Larger ones suit a module that needs divisibility or a minimum size, smaller a maximum.
 _BASES = (12, 48, 240, 672, 960, 4, 2)
 _MAX_COSTLY_BASE = 48
 _MAX_STRIDE = 128
@@ -77,7 +80,7 @@ class _Tracer:
         dtypes = [self._dtype(number) for number in range(len(self._outputs))]
         axes = [[(number, axis) for axis in range(tensor.ndim)] for number, tensor in enumerate(self._outputs)]
         sizes: dict[tuple[int, int], Size] = {axis: Dim() for axis in self._data_dependent_axes()}
-        # A slice that is cut short at one base point follows a formula from a larger one.
+        # A slice that is truncated at a small base point may follow a formula at a larger one.
         for value in sorted(value for value in bases if value >= first):
             missing = [axis for axis in itertools.chain(*axes) if axis not in sizes]
             if not missing or (value > max(first, _MAX_COSTLY_BASE) and self._is_costly()):
@@ -116,12 +119,15 @@ class _Tracer:
         return failure
 
     def _groups(self) -> list[tuple[list[Any], Point]] | None:
-        """The unknowns with a far point for each, or None if one cannot move. Those that must be equal move as one."""
-        free = [([symbol], far) for symbol in self._symbols if (far := self._moved([symbol]))]
+        """Groups of unknowns that can vary, each with a far point, or None if some unknown cannot vary.
+
+        Unknowns that cannot vary alone, such as two sizes that must be equal, form one group.
+        """
+        free = [([symbol], far) for symbol in self._symbols if (far := self._far_point([symbol]))]
         tied = [symbol for symbol in self._symbols if all([symbol] != group for group, _ in free)]
         if not tied:
             return free
-        return [*free, (tied, far)] if (far := self._moved(tied)) else None
+        return [*free, (tied, far)] if (far := self._far_point(tied)) else None
 
     def _dtype(self, number: int) -> torch.dtype | None:
         def dtype_under(dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
@@ -133,9 +139,9 @@ class _Tracer:
         return found if is_dtype_determined(stated, found, dtype_under, also=[torch.float64]) else None
 
     def _fails_on_some_layout(self) -> bool:
-        """Asking this first spares most ops the weightless pass over all layers before them."""
+        """Whether the module fails on non-contiguous inputs. If not, the slow layout check can be skipped."""
         try:
-            self._forward(self._base, self._dtypes, _scattered)
+            self._forward(self._base, self._dtypes, _non_contiguous)
         except Exception:
             return True
         return False
@@ -180,13 +186,13 @@ class _Tracer:
             raise ShapeError("The number of the module's output axes changes with an unknown size.")
 
     def _is_costly(self) -> bool:
-        """A recurrent layer takes a step for each position, and real data takes memory."""
+        """Whether large inputs are expensive: recurrent layers loop over positions, and real data take memory."""
         is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in self._module.modules())
         n_values = sum(math.prod(map(int, shape.substitute(self._base))) for shape in self._layer.shapes_in)
         return is_recurrent or (self._device == CPU and n_values * _FAR > _MAX_VALUES)
 
-    def _moved(self, group: Sequence[Any]) -> Point | None:
-        """The base point with some unknowns as far away as the module takes, at multiples, which keep divisibility."""
+    def _far_point(self, group: Sequence[Any]) -> Point | None:
+        """The base point with some unknowns as large as the module accepts, in multiples to keep divisibility."""
         factor = 2 if self._is_costly() else max(_FAR // self._base[group[0]], 2)
         while True:
             far = {**self._base, **{symbol: self._base[symbol] * factor for symbol in group}}
@@ -212,7 +218,7 @@ class _Tracer:
         return formula if holds else None
 
     def _staircase(self, group: list[Any], size_at: Any) -> tuple[Size, Point] | None:
-        """How often the size has risen since the base point, and where it first does."""
+        """A formula for the number of times that the size has changed since the base point, and where it first does."""
         base = self._base[group[0]]
         rises, last = [], size_at(self._base)
         for value in range(base + 1, base + 2 * _MAX_STRIDE + 1):
@@ -240,7 +246,7 @@ def _multilinear(stairs: list[tuple[Size, Point]], size_at: Any) -> Size | None:
     return formula
 
 
-def _scattered(tensor: torch.Tensor) -> torch.Tensor:
+def _non_contiguous(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor of the same shape, with its axes reversed and with gaps in memory."""
     strides = [2 * math.prod(tensor.shape[:axis]) for axis in range(tensor.ndim)]
     scattered = tensor.new_empty_strided(tensor.shape, strides)

@@ -1,4 +1,4 @@
-"""A forward pass that holds each layer to what its op declared."""
+"""A forward pass that checks each layer against what its op declared."""
 
 from __future__ import annotations
 
@@ -48,9 +48,9 @@ def checked_forward(
 def checked_call(
     layer: Layer, module: torch.nn.Module, arguments: Sequence[torch.Tensor], needed: Collection[torch.Tensor]
 ) -> Any:
-    """The module's result. Raises if it fails, changes a tensor that is still needed, or uses another's weight."""
+    """Run a module. Raises if it fails, changes a needed tensor in place, or uses a weight that it does not own."""
     versions = list(map(change_count, needed))
-    given_by = _makers(arguments)
+    input_nodes = _grad_fns(arguments)
     try:
         result = layer.call(module, arguments)
     except Error as error:
@@ -66,9 +66,9 @@ def checked_call(
             "Write x = x + y for x += y, and leave out inplace=True and methods that end in an underscore."
         )
     # A tensor that the layer makes anew in each pass is not a weight.
-    if strays := _trainable_leaves(result, given_by) - {*module.parameters(), *map(base_of, arguments)}:
-        given_by |= _makers(arguments)
-        if strays & _trainable_leaves(layer.call(module, arguments), given_by):
+    if unowned := _trainable_leaves(result, input_nodes) - {*module.parameters(), *map(base_of, arguments)}:
+        input_nodes |= _grad_fns(arguments)
+        if unowned & _trainable_leaves(layer.call(module, arguments), input_nodes):
             owner = advice(graph='a module in nn("module", ...)', preset="your module")
             raise GraphError(
                 f"{layer.id} uses a trainable tensor that the network does not own, so it would never be trained. "
@@ -77,21 +77,21 @@ def checked_call(
     return result
 
 
-def _makers(tensors: Sequence[torch.Tensor]) -> set[Any]:
+def _grad_fns(tensors: Sequence[torch.Tensor]) -> set[Any]:
     return {one.grad_fn for tensor in tensors for one in (tensor, base_of(tensor))}
 
 
-def _trainable_leaves(result: Any, known_steps: set[Any]) -> set[torch.Tensor]:
-    """The tensors that a backward pass from `result` reaches without going through the known steps."""
+def _trainable_leaves(result: Any, known_nodes: set[Any]) -> set[torch.Tensor]:
+    """The leaf tensors that a backward pass from `result` reaches without going through the known autograd nodes."""
     tensors = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
     leaves = {tensor for tensor in tensors if tensor.is_leaf}
-    seen, pending = set(known_steps), [tensor.grad_fn for tensor in tensors]
+    seen, pending = set(known_nodes), [tensor.grad_fn for tensor in tensors]
     while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-            if hasattr(step, "variable"):
-                leaves.add(step.variable)
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.add(node.variable)
     return leaves
 
 

@@ -1,6 +1,6 @@
-"""Dtypes and memory layouts, found by running layers on tensors that have no data.
+"""Dtypes and memory layouts, found by running layers on meta tensors, which have no data.
 
-This is slow, so it runs only for a summary, and upstream of an op whose input is in doubt.
+This is slow, so it runs only for a summary, and for the layers before an op whose input may not suit it.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
 class Probe(NamedTuple):
-    """A weightless tensor that stands for a layer's output, and how far it can be believed."""
+    """A meta tensor that stands for a layer's output, and whether its dtype and layout are certain."""
 
     tensor: torch.Tensor
     knows_dtype: bool
@@ -44,7 +44,7 @@ class Probe(NamedTuple):
 
 @contextmanager
 def rehearsal(*code: object) -> Iterator[None]:
-    """Passes that only look leave the random state alone, and leave warnings to the real ones. They run `code`."""
+    """Context for a trial pass: it restores the random state and hides warnings. `code` is what the pass will run."""
     token = _is_rehearsal.set(True)
     try:
         with torch_defaults(), seeded(0, borrowing=needed_by(*code)), ignoring_warnings():
@@ -54,7 +54,7 @@ def rehearsal(*code: object) -> Iterator[None]:
 
 
 def only_looks() -> bool:
-    """Whether a module that is built now needs no published weights: it is only looked at, or gets stored ones."""
+    """Whether pretrained weights can be skipped: the module is built for a trial pass, or to load saved weights."""
     return _is_rehearsal.get() or torch.get_default_device() == META
 
 
@@ -70,7 +70,10 @@ def is_dtype_determined(
     dtype_under: Callable[[tuple[torch.dtype, ...]], torch.dtype | None],
     also: Sequence[torch.dtype] = (),
 ) -> bool:
-    """Whether an output has one dtype under every guess that the module takes. `dtype_under` is None for the rest."""
+    """Whether an output has the dtype `found` under every guess of the unstated input dtypes.
+
+    `dtype_under` returns None for a guess that the module rejects, which is ignored.
+    """
     uniform = [tuple(dtype or guess for dtype in stated) for guess in (torch.int64, *also, torch.bool)]
     guesses = dict.fromkeys([*uniform, *dtype_guesses(stated)])
     return None not in stated or all(dtype_under(guess) in (found, None) for guess in guesses)
@@ -83,7 +86,7 @@ def stand_in_for(shapes: Sequence[Shape]) -> int:
 
 
 def probes_of(sources: Sequence[Source], stand_in: int) -> list[Probe]:
-    """What these outputs are like when the unknown sizes are `stand_in`."""
+    """A probe for each of these outputs, with the unknown sizes set to `stand_in`."""
     layers = upstream((source.layer for source in sources), lambda layer: stand_in in layer.probes)
     with rehearsal(*(layer.op for layer in layers)), META, torch.no_grad():
         for layer in layers:
@@ -92,7 +95,7 @@ def probes_of(sources: Sequence[Source], stand_in: int) -> list[Probe]:
 
 
 def module_for_counting(layer: Layer, stand_in: int) -> torch.nn.Module:
-    """The layer's module, weightless if it can be, and with the sizes of lazy weights settled."""
+    """The layer's module, on the meta device if possible, and with its lazy parameters initialized."""
     with rehearsal(layer.op):
         try:
             with META:
@@ -150,7 +153,7 @@ def _probe(layer: Layer, stand_in: int) -> dict[str, Probe]:
     for channel, shape in layer.shapes_out.items():
         tensor = outputs.get(channel)
         if tensor is not None and module is not None and list(tensor.shape) == declared[channel]:
-            probes[channel] = _judged(layer, module, inputs, channel, tensor)
+            probes[channel] = _assessed(layer, module, inputs, channel, tensor)
         else:  # an input of the network, or a layer that needs real data or other sizes
             fresh = torch.empty([max(size, 0) for size in declared[channel]], dtype=shape.dtype or torch.float32)
             probes[channel] = Probe(fresh, shape.dtype is not None and layer.op is None, layer.op is None)
@@ -178,7 +181,9 @@ def _attempt(layer: Layer, module: torch.nn.Module, tensors: list[torch.Tensor])
         return {}
 
 
-def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], channel: str, tensor: torch.Tensor) -> Probe:
+def _assessed(layer: Layer, module: torch.nn.Module, inputs: list[Probe], channel: str, tensor: torch.Tensor) -> Probe:
+    """The probe for one output of a meta pass, with whether its dtype and layout can be relied on."""
+
     def dtype_under(dtypes: Sequence[torch.dtype]) -> torch.dtype | None:
         outputs = _attempt(layer, module, [probe.tensor.to(dtype) for probe, dtype in zip(inputs, dtypes, strict=True)])
         return outputs[channel].dtype if outputs else None
@@ -190,21 +195,21 @@ def _judged(layer: Layer, module: torch.nn.Module, inputs: list[Probe], channel:
     given = [probe.tensor.dtype if probe.knows_dtype else None for probe in inputs]
     knows_dtype = stated or (has_weights and tensor.is_floating_point())
     knows_dtype = knows_dtype or is_dtype_determined(given, tensor.dtype, dtype_under)
-    # Weightless tensors misreport the strides that a computation on a non-contiguous input gives.
+    # Meta tensors misreport the strides that a computation on a non-contiguous input gives.
     is_foreseeable = is_view or layer.op.only_moves_data or all(_is_row_major(probe.tensor) for probe in inputs)
     knows_layout = is_foreseeable and all(probe.knows_layout for probe in inputs)
     if layer.op.only_moves_data and not knows_layout:  # whether it copies then depends on the input's layout
-        return Probe(tensor, knows_dtype, not tensor.storage_offset() and _closes_gaps(layer, module, inputs))
+        return Probe(tensor, knows_dtype, not tensor.storage_offset() and _always_copies(layer, module, inputs))
     return Probe(tensor, knows_dtype, knows_layout, is_view)
 
 
 def _is_row_major(tensor: torch.Tensor) -> bool:
-    """Stricter than `is_contiguous`: a convolution also heeds the strides of axes of size 1."""
+    """Stricter than `is_contiguous`, which ignores the strides of axes of size 1. A convolution does not."""
     return tensor.stride() == tensor.new_empty(tensor.shape).stride()
 
 
-def _closes_gaps(layer: Layer, module: torch.nn.Module, inputs: list[Probe]) -> bool:
-    """Whether even inputs with gaps in memory, of which any view has gaps too, give contiguous outputs."""
+def _always_copies(layer: Layer, module: torch.nn.Module, inputs: list[Probe]) -> bool:
+    """Whether the outputs are contiguous even for strided inputs, which shows that the layer always copies."""
     gapped = [probe.tensor.new_empty((*probe.tensor.shape, 2))[..., 0] for probe in inputs]
     outputs = _attempt(layer, module, gapped)
     return bool(outputs) and all(output.is_contiguous() for output in outputs.values())

@@ -23,7 +23,7 @@ _UNSET = object()
 
 
 class Slot(NamedTuple):
-    """Where one parameter lives."""
+    """Where one parameter's value is stored: the object that owns it, and its name there."""
 
     owner: Configurable
     name: str
@@ -60,7 +60,7 @@ class _RestatedSlot(Slot):
 
 
 def restated(slot: Slot, **changes: Any) -> Slot:
-    """A part's parameter, with the `default` or `description` that it has in the whole."""
+    """A nested part's parameter, with a `default` or `description` that the enclosing object overrides."""
     twin = _RestatedSlot(*slot)
     twin.changes = {"default_factory": None, **changes} if "default" in changes else changes
     return twin

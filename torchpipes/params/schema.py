@@ -49,7 +49,7 @@ class Params(pydantic.BaseModel, metaclass=_ParamsMeta):
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_surprises(cls, value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    def _refuse_coercion(cls, value: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
         # pydantic's strict mode would do this too, but also refuses numpy numbers and lists for tuples.
         result = validate(value)
         _check_conversion(value, result)

@@ -76,7 +76,7 @@ class IngressNum(PipeOpTorchIngress):
         if len(shape) != 1 or shape[0] is None:
             raise ShapeError(
                 f"The lazy tensor {name!r} needs the shape (None, features), got {(None, *shape)}. "
-                + _way_to_flatten(shape)
+                + _flattening_advice(shape)
             )
         numbers = [other for other, kind in kinds.items() if kind in NUMBERS]
         self.state = state | {"shape": (shape[0] + len(numbers),), "numbers": numbers}
@@ -134,7 +134,7 @@ class IngressLazy(PipeOp):
         return [_with_lazy_input(self.id, inputs[0], self.state, "predict")]
 
 
-def _way_to_flatten(row: RowShape) -> str:
+def _flattening_advice(row: RowShape) -> str:
     if None in row:
         preset = "Give as_lazy_tensor flat rows of one length, or build a graph for sequences."
         return advice(graph='Rows of varying length go into po("torch_ingress_ltnsr").', preset=preset)
@@ -148,21 +148,22 @@ def _way_to_flatten(row: RowShape) -> str:
 def _lazy_state(
     task: Task, shape: Any = None, feature: str | None = None, scale_bytes: bool = True, floats: bool = False
 ) -> dict[str, Any]:
-    """What an ingress op keeps of a lazy column."""
+    """The state of an ingress op for a lazy column: its name, the shape of a row, and how values are converted."""
     name = _lazy_feature(task, feature)
     if isinstance(shape, tuple) and shape[:1] != (None,):
         raise ParamError(f"shape starts with None for the rows, as in (None, 3, 32, 32), got {shape}.")
     item = _first_row(task, name, replace(_loader(task.columns[name], "train"), steps=()))
     for stage in ("train", "predict"):
-        _loader(task.columns[name], stage).shape_after(tuple(item.shape))  # a dataset's shape is new to the rules
-    (in_training, dtype), (in_prediction, _) = (_looked_at(task, name, stage, shape) for stage in ("train", "predict"))
+        _loader(task.columns[name], stage).shape_after(tuple(item.shape))  # a dataset's shape is only known now
+    in_training, dtype = _shape_and_dtype(task, name, "train", shape)
+    in_prediction, _ = _shape_and_dtype(task, name, "predict", shape)
     if in_training != in_prediction:
         raise ShapeError(
             f"The rows of {name!r} have the shape {in_training} in training, but {in_prediction} in prediction. Add an "
             'op for that stage, such as po("augment_center_crop", size=..., stages="predict"), or pass a shape '
             "with None for the sizes that differ."
         )
-    _check_rows_stay_apart(item, _loader(task.columns[name], "predict").active_steps)
+    _check_rows_independent(item, _loader(task.columns[name], "predict").active_steps)
     is_float = floats or dtype.is_floating_point or (dtype == torch.uint8 and scale_bytes)
     takes_bytes = is_float and item.dtype == torch.uint8
     return {"lazy_feature": name, "shape": in_training, "is_float": is_float, "takes_bytes": takes_bytes}
@@ -189,7 +190,7 @@ def _lazy_feature(task: Task, wanted: str | None) -> str:
     return names[0]
 
 
-def _looked_at(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowShape, torch.dtype]:
+def _shape_and_dtype(task: Task, name: str, stage: Stage, wanted: Any) -> tuple[RowShape, torch.dtype]:
     """The shape that all rows must have, and the first one's dtype."""
     loader = _loader(task.columns[name], stage)
     row = _first_row(task, name, loader)
@@ -212,7 +213,7 @@ def _first_row(task: Task, name: str, loader: Loader) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _check_rows_stay_apart(row: torch.Tensor, steps: list[Step]) -> None:
+def _check_rows_independent(row: torch.Tensor, steps: list[Step]) -> None:
     for step in steps:
         result, is_random = draws_from_generators(partial(step.on_row, row.clone()), needed_by(step))
         if not (is_random or step.rowwise) and _mixes_rows(step, row, result):
@@ -224,8 +225,8 @@ def _check_rows_stay_apart(row: torch.Tensor, steps: list[Step]) -> None:
 
 
 def _mixes_rows(step: Step, row: torch.Tensor, alone: torch.Tensor) -> bool:
-    """Whether a step gives a row other values beside a made-up one, as `x - x.mean()` does."""
-    if not torch.equal(alone, step.on_row(row.clone())):  # it has a generator of its own
+    """Whether a step's result for a row depends on the other rows of the batch, as that of `x - x.mean()` does."""
+    if not torch.equal(alone, step.on_row(row.clone())):  # it is random, with its own generator
         return False
     try:
         paired = [step(torch.stack([row, other]))[0] for other in (torch.zeros_like(row), torch.ones_like(row))]

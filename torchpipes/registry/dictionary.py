@@ -47,7 +47,7 @@ class Registry[T]:
         self.added[key] = _as_factory(factory)
 
     def remove(self, key: str) -> None:
-        """Take back a key that was added. A built-in one that it replaced returns."""
+        """Remove a key that was added. If it replaced a built-in entry, that one is restored."""
         if self.added.pop(key, None) is None:
             raise RegistryError(f"{key!r} was not added to the {self.name}. {suggestion(key, self.added)}")
 

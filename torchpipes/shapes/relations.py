@@ -16,7 +16,7 @@ _MAX_PERIOD = 1024
 
 
 def sizes_conflict(first: Size, second: Size) -> bool:
-    """Whether two sizes that have to be equal are a mistake.
+    """Whether two sizes that have to be equal cannot be.
 
     Sizes that depend on the batch size alone must agree for every value of it. Other unknown
     sizes conflict when they differ for all large values, and may equal a known size.
@@ -84,7 +84,7 @@ def _conflict(first: Any, second: Any) -> bool:
 
 
 def _samples(expr: Any) -> Iterator[int]:
-    """Values for large unknowns: with each one dominating, and over one period of the roundings."""
+    """The expression at large values of its unknowns: with each dominating in turn, and over a period of the floors."""
     period = 1
     for floor in expr.atoms(sympy.floor):
         period *= math.lcm(*(number.q for number in floor.atoms(sympy.Rational)))

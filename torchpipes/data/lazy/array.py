@@ -141,5 +141,5 @@ class LazyTensor(ExtensionArray):
 
 
 def _parts(loader: Loader) -> Sequence[Loader]:
-    """Joining again and again must not nest."""
+    """The loaders inside a joined loader, so that repeated concatenation stays flat."""
     return loader.source.parts if isinstance(loader.source, JoinedSource) and not loader.steps else [loader]

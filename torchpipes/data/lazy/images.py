@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from torchpipes.data.arrays import Array
 
-_DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")  # Pillow's names for the layouts in a file
+_LAYOUT_16_BIT = re.compile(r"(RGB|RGBA|RGBX|LA);16([BLN])")  # Pillow's names for the layouts in a file
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -17,11 +17,11 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 def read_image(path: str, mode: str, background: float | None) -> Array:
     """`(channels, height, width)`: bytes, or floats from 0 to 1 if the file has more than 8 bits a channel."""
     with Image.open(path) as image:
-        layout = _DEEP_COLOUR.fullmatch(_layout(image))
+        layout = _LAYOUT_16_BIT.fullmatch(_layout(image))
         is_transparent = image.mode.endswith(("A", "a")) or "transparency" in image.info
         ImageOps.exif_transpose(image, in_place=True)
         if layout is not None:
-            pixels = _in_mode(_deep_colour(image, path, layout), mode, background)
+            pixels = _in_mode(_read_16_bit(image, path, layout), mode, background)
         elif image.mode.startswith(("I", "F")):  # Pillow's conversion would cut deeper pixels off at 255
             gray = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
             pixels = np.dstack([gray] if mode == "L" else [gray, gray, gray, np.ones_like(gray)][: len(mode)])
@@ -40,9 +40,9 @@ def _layout(image: Any) -> str:
     return str(arguments if isinstance(arguments, str) else arguments[0])
 
 
-def _deep_colour(image: Any, path: str, layout: re.Match[str]) -> Array:
-    """Pillow keeps the high byte of each value. Told the other byte order, it keeps the low one."""
-    is_gray = layout[1] == "LA"  # that has no other order, but its four bytes can be read as four channels
+def _read_16_bit(image: Any, path: str, layout: re.Match[str]) -> Array:
+    """Read 16-bit colour as floats. Pillow keeps each value's high byte, or with the byte order swapped the low one."""
+    is_gray = layout[1] == "LA"  # Pillow cannot swap its bytes, but can read the four as four channels
     other = "RGBA" if is_gray else f"{layout[1]};16{_OTHER_ORDER[layout[2]]}"
     with Image.open(path) as again:
         again.tile = [_with_layout(tile, other) for tile in again.tile]

@@ -1,4 +1,4 @@
-"""A source of tensors, and the steps that they pass when they are read."""
+"""A source of tensors, and the transformations that are applied when they are read."""
 
 from __future__ import annotations
 
@@ -72,13 +72,13 @@ class Loader:
         return self.shape_after(self.source.shape)
 
     def shape_after(self, shape: RowShape | None) -> RowShape | None:
-        """What the steps' rules make of an item's shape."""
+        """The shape that an item of this shape has after the active steps, by their shape rules."""
         for step in self.active_steps:
             shape = None if shape is None else step.shape_rule(shape)
         return shape
 
     def checksum(self, ids: Array) -> str:
-        """Of these items as they are stored, before any step. The items of a dataset are left out."""
+        """A CRC of these items as they are stored, before any step. The items of a dataset are left out."""
         total = 0
         for buffer in self.source.stored_bytes(ids[ids != MISSING]):
             total = zlib.crc32(buffer, total)
@@ -110,14 +110,14 @@ class Loader:
             raise
 
     def rows(self, ids: Array, shared: Shared) -> Rows:
-        """`read`, with errors as they arise."""
+        """Like `read`, but errors pass through without naming the row."""
         fixed, later = self.split()
         found = self.source.read(ids, shared)
         if isinstance(found, Tensor):
             rows: Rows = found
             later = (*fixed.steps, *later)
         else:  # one by one, so that only one image at a time has its full size
-            n_more = int(bool(later) and later[0].rowwise)  # with any more, the order of the draws would change
+            n_more = int(bool(later) and later[0].rowwise)  # fusing more random steps would reorder the draws
             for step in (*fixed.steps, *later[:n_more]):
                 found = map(step.on_row, found)
             rows, later = gathered(found), later[n_more:]

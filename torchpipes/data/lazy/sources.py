@@ -17,7 +17,7 @@ from torchpipes.data.lazy.extras import require
 from torchpipes.errors import DataError, listing
 
 type RowShape = tuple[int | None, ...]  # without the batch axis
-type Shared = dict[Any, Any]  # what the columns of one batch read once for all
+type Shared = dict[Any, Any]  # a cache for one batch, so that columns from one dataset read it once
 
 IMAGE_CHANNELS = {"L": 1, "RGB": 3, "RGBA": 4}
 BYTES_PER_READ = 2**24
@@ -27,7 +27,7 @@ class Source:
     """Numbered tensors. `shape` is that of one, or None if nothing is known of it."""
 
     shape: RowShape | None = None
-    is_mapped = False  # the operating system keeps of it in memory what fits
+    is_mapped = False  # memory-mapped, so the operating system caches it
     is_opaque = False  # its items come from the user's code, so `stored_bytes` lacks them
 
     def __len__(self) -> int:
@@ -38,11 +38,11 @@ class Source:
         raise NotImplementedError
 
     def describe(self, id: int) -> str:
-        """An item as an error names it."""
+        """How error messages refer to an item."""
         return f"item {id}"
 
     def stored_bytes(self, ids: Array) -> Iterator[Any]:
-        """Buffers with some items as they are stored, which is cheaper than reading them and alike on any machine."""
+        """The raw bytes of some items, for a checksum. That is cheaper than decoding them, and machine-independent."""
         return iter(())
 
 

@@ -242,7 +242,7 @@ _BLENDED = {
 
 
 class ParametricActivation(torch.nn.Module):
-    """Each unit learns how much of the activation to apply."""
+    """Each unit learns a blend between its input and the activation of it."""
 
     def __init__(self, n_features: int, activation: str) -> None:
         super().__init__()

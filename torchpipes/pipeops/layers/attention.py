@@ -63,7 +63,7 @@ class MultiheadAttention(MaskedLayer):
         return ("output", "weights") if self.config.need_weights else ("output",)
 
     def _shapes_out(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> ShapesOut:
-        query, key, value = _three(shapes_in)
+        query, key, value = _query_key_value(shapes_in)
         check_sequence(query, param_vals.num_heads, "num_heads")
         check_sequence(key)
         check_sequence(value)
@@ -74,20 +74,20 @@ class MultiheadAttention(MaskedLayer):
         return [query.resized(0, batch), Shape(weights, query.dtype)][: len(self.output)]
 
     def _shape_dependent_params(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> Arguments:
-        query, key, value = _three(shapes_in[: len(self.input)])
+        query, key, value = _query_key_value(shapes_in[: len(self.input)])
         arguments = dict(param_vals, embed_dim=query[-1], kdim=key[-1], vdim=value[-1], batch_first=True)
         del arguments["avg_weights"]
         return arguments
 
     def _call_module(self, module: Callable[..., Any], inputs: Sequence[Any], param_vals: ParamVals) -> Any:
-        tensors = _three(inputs[: len(self.input)])
+        tensors = _query_key_value(inputs[: len(self.input)])
         padding = {"key_padding_mask": ~inputs[-1]} if len(inputs) > len(self.input) else {}
         if self.config.need_weights:
             return module(*tensors, average_attn_weights=param_vals.avg_weights, **padding)
         return module(*tensors, need_weights=False, **padding)[0]
 
 
-def _three(inputs: Sequence[Any]) -> list[Any]:
+def _query_key_value(inputs: Sequence[Any]) -> list[Any]:
     """Query, key and value, with the last input standing for those that are left out."""
     return [*inputs, *[inputs[-1]] * (3 - len(inputs))]
 

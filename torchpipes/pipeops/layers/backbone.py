@@ -29,8 +29,8 @@ MODEL = Field(
 
 NORMALIZE = Field(True, description="By the mean and deviation that the weights were trained with.")
 
-_LOOKED_AT, _LOWEST, _HIGHEST = 4, -0.5, 2.0  # rows, and what resampling or noise may make of 0 and 1
-_SIDE_HEADS = {"googlenet": ("aux1", "aux2"), "inception_v3": ("AuxLogits",)}
+_ROWS_CHECKED, _LOWEST, _HIGHEST = 4, -0.5, 2.0  # the limits allow for overshoot from resampling or noise
+_AUXILIARY_HEADS = {"googlenet": ("aux1", "aux2"), "inception_v3": ("AuxLogits",)}
 
 
 class _Model(NamedTuple):
@@ -67,11 +67,11 @@ def _from_torchvision(name: str, pretrained: bool) -> _Model:
     # torchvision sets these only when it loads weights, but a saved network is built without them.
     if name.startswith("vit_"):
         options = {"image_size": inputs.crop_size[0]}
-    elif name in _SIDE_HEADS:
+    elif name in _AUXILIARY_HEADS:
         options = {"transform_input": True, "init_weights": False}
     module = models.get_model(name, weights=weights if pretrained else None, **options)
-    for side_head in _SIDE_HEADS.get(name, ()):
-        setattr(module, side_head, None)
+    for head in _AUXILIARY_HEADS.get(name, ()):
+        setattr(module, head, None)
         module.aux_logits = False
     last = [path for path, layer in module.named_modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)][-1]
     module.set_submodule(last, torch.nn.Identity())
@@ -123,7 +123,7 @@ class Backbone(torch.nn.Module):
     def forward(self, input: Tensor) -> Any:
         norms = (one for one in self.model.modules() if isinstance(one, torch.nn.BatchNorm2d | torch.nn.BatchNorm1d))
         frozen = [one for one in norms if one.training and one.affine and not one.weight.requires_grad]
-        for layer in frozen:  # it keeps its statistics too
+        for layer in frozen:  # a frozen batch norm keeps its running statistics too
             layer.training = False
         try:
             return self.model((input - self.mean) / self.std)
@@ -172,7 +172,7 @@ class BackboneLayer(FloatLayer):
         outputs, task = super()._train(inputs), inputs[0].task
         images = task and task.inputs.get(inputs[0].source.layer.id)
         if task and isinstance(images, LazyInput) and self.param_vals.pretrained and self.param_vals.normalize:
-            _check_range(images, min(task.nrow, _LOOKED_AT))
+            _check_range(images, min(task.nrow, _ROWS_CHECKED))
         return outputs
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:

@@ -1,7 +1,7 @@
-"""Layers for `k` networks in one, which share most weights (TabM, Gorishniy et al., 2025).
+"""Layers for an ensemble of `k` members in one network, which share most weights (TabM, Gorishniy et al., 2025).
 
-Their tensors are `(batch, k, features)`. Those are large, so a rule's backward pass works in the buffers that its
-forward pass no longer needs.
+Their tensors are `(batch, k, features)`. Those are large, so the backward pass in `record` reuses the buffers that
+the forward pass no longer needs.
 """
 
 from collections.abc import Sequence

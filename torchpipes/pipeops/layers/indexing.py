@@ -19,7 +19,7 @@ from torchpipes.shapes import Shape, Shapes, Size, assert_same_ndim, common_size
 from torchpipes.shapes.relations import exceeds
 
 
-def _require_room(needed: Size, size: Size, what: str) -> None:
+def _require_size(needed: Size, size: Size, what: str) -> None:
     if exceeds(needed, size):
         raise ShapeError(f"{what} needs a size of at least {needed}, got {size}.")
 
@@ -39,7 +39,7 @@ class Narrow(Rearranging):
         axis, start, length = valid_axis(param_vals.dim, shape), param_vals.start, param_vals.length
         if start < 0 < start + length:
             raise ShapeError(f"From start={start}, length={length} runs past the end.")
-        _require_room(-start if start < 0 else start + length, shape[axis], f"This range of axis {axis}")
+        _require_size(-start if start < 0 else start + length, shape[axis], f"This range of axis {axis}")
         return shape.resized(axis, length)
 
 
@@ -55,7 +55,7 @@ class Select(Rearranging):
 
     def _sizes(self, shape: Shape, param_vals: ParamVals) -> Sequence[Size]:
         axis, index = valid_axis(param_vals.dim, shape), param_vals.index
-        _require_room(-index if index < 0 else index + 1, shape[axis], f"index={index} on axis {axis}")
+        _require_size(-index if index < 0 else index + 1, shape[axis], f"index={index} on axis {axis}")
         return (*shape[:axis], *shape[axis + 1 :])
 
 
@@ -100,7 +100,7 @@ def _check_index(shapes_in: Shapes, dim: int) -> None:
     for channel, shape in shapes_in.items():
         for axis, (needed, size) in enumerate(zip(shapes_in["index"], shape, strict=True)):
             if (channel, axis) != ("input", along):
-                _require_room(needed, size, f"For this index, axis {axis} of {channel!r}")
+                _require_size(needed, size, f"For this index, axis {axis} of {channel!r}")
 
 
 @builtin

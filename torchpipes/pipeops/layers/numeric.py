@@ -78,7 +78,7 @@ class FeatureScale(torch.nn.Module):
 
 @builtin
 class ScaleFeatures(FeatureWise):
-    """A learned factor, at first 1, for each entry of the last axis: a soft choice of features."""
+    """A learned factor, initially 1, for each entry of the last axis: a soft feature selection."""
 
     default_id, module_generator = "nn_feature_scale", FeatureScale
 

@@ -1,7 +1,8 @@
 """Keeping the padding of sequences out of the layers that mix positions.
 
-The size of a padded axis is a formula of one symbol, and the descriptor knows which input has the rows' values of
-it. So a layer finds its mask from its input's shape alone, wherever it stands in the graph.
+The size of a padded axis is a formula of one symbol, such as `length // 2`, and the descriptor maps that symbol to
+the network input that holds each row's length. So a layer finds its mask from its input's shape alone, wherever it
+stands in the graph.
 """
 
 import math
@@ -26,7 +27,7 @@ Scaling = tuple[int, int, int]  # n becomes (n * factor + offset) // stride
 
 
 def _scalings(size: Any) -> tuple[Scaling, ...] | None:
-    """The way from a symbol to a size, or None if windows and slices cannot have given that size."""
+    """The steps that turn a symbol into this size, or None if windows and slices cannot have given that size."""
     if size.is_Symbol:
         return ()
     offset, rest = (size.args[0] if isinstance(size, sympy.floor) else size).as_coeff_Add()
@@ -54,7 +55,7 @@ def _add_input(output: ModelDescriptor, name: str, source: Source) -> None:
 
 
 def _helper(op: PipeOpTorch, id: str, *inputs: ModelDescriptor) -> ModelDescriptor:
-    """The output of a layer that the user did not write. No id of theirs has two underscores in a row."""
+    """Add an automatic layer and return its output. Its id has `__`, which no user's id may, so they cannot clash."""
     op._id = id
     output: ModelDescriptor = op.train(list(inputs))[0]
     return output
@@ -193,7 +194,7 @@ class FilledLayer(MaskedLayer):
 
 
 def refuse_on_padded(what: str) -> None:
-    """Raise for values under which a layer cannot keep padding out."""
+    """Raise for parameter values with which a layer's result would depend on the padding."""
     raise ShapeError(f"With {what}, a sequence's result would depend on its padding, and so on its batch.")
 
 

@@ -99,7 +99,7 @@ class _BinParams(params.Params):
 
 
 class FittedOnRows(FloatLayer):
-    """A layer whose buffers come from the training rows. Without rows, `_learned` is None."""
+    """A layer whose buffers are computed from the training rows. Built from shapes alone, `_learned` is None."""
 
     _learned: Array | None = None
 

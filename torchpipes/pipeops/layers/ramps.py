@@ -94,8 +94,9 @@ class RampLinear(torch.nn.Module):
 class LinearOnRamps(FittedOnRows):
     """A linear layer on the features and on ramps over them: `(batch, features) -> (batch, out_features)`.
 
-    A ramp rises between two neighbouring quantiles of the training rows, and is centred on them. The features
-    share the ramps equally, but for those with too few values. A learned `scale` for each weighs it as a whole.
+    A ramp is a clipped linear function of one feature. It rises between two neighbouring quantiles of the training
+    rows, and has mean 0 on those rows. Each feature gets the same number of ramps, unless it has too few distinct
+    values. A learned `scale` for each feature multiplies all its terms.
     """
 
     default_id, module_generator = "nn_ramp_linear", RampLinear

@@ -26,7 +26,7 @@ class _RecurrentParams(params.Params):
     return_sequences: bool = Field(True, description="If False, only each direction's final state: `(batch, out)`.")
 
     @pydantic.model_validator(mode="after")
-    def _dropout_has_a_place(self) -> Any:
+    def _dropout_needs_layers(self) -> Any:
         if self.dropout and self.num_layers == 1:
             raise ValueError('dropout acts between stacked layers; raise num_layers, or add nn("dropout")')
         return self

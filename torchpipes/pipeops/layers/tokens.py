@@ -23,7 +23,7 @@ from torchpipes.shapes import Shapes, assert_known_dims, assert_ndim, common_siz
 from torchpipes.tape import Grads, Recorded, Tape, grad_of, new_buffer, rule
 
 Initialization = Literal["uniform", "normal"]
-_MAX_COPIED_LEVELS = 2**16  # the rule copies the table in each step, and holds the codes as floats
+_MAX_COPIED_LEVELS = 2**16  # `record` copies the table in each step, and holds the codes as floats
 
 
 def _token_weights(*sizes: int, initialization: Initialization) -> torch.nn.Parameter:
@@ -57,7 +57,7 @@ class Embedding(PipeOpTorch):
         return [output if output.task is None else replace(output, task=self._predict([output.task])[0])]
 
     def _predict(self, inputs: list[Task]) -> list[Task]:
-        """A lazy column that comes straight in learns the number of codes, to name a row that has another."""
+        """Tell a lazy input that feeds this layer directly the number of codes, so that errors can name the row."""
         [task], id = inputs, self.state["source"]
         if not isinstance(codes := task.inputs.get(id), LazyInput):
             return inputs

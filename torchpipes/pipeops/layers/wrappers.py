@@ -98,7 +98,7 @@ class _RnnParams(params.Params):
 
 
 def _recurrent_params(kind: type) -> type[params.Params]:
-    """torch's recurrent layers pass their arguments on unnamed."""
+    """The parameters of a recurrent layer, read from `RNNBase`, since its subclasses take `*args` and `**kwargs`."""
     without = ("mode",) if kind is torch.nn.LSTM else ("mode", "proj_size")
     return params_from_signature(torch.nn.RNNBase, without, _RnnParams if kind is torch.nn.RNN else params.Params)
 

@@ -12,7 +12,7 @@ from torchpipes.data.column import Column
 from torchpipes.pipeops.preprocessing.base import ColumnParams, PipeOpColumnwise, builtin
 
 Part = Literal["time", "year", "month", "day_of_year", "day_of_month", "day_of_week", "hour", "minute", "second"]
-Feature = tuple[str, str | None, tuple[float, float] | None]  # a part, its wave, and its limits
+Feature = tuple[str, str | None, tuple[float, float] | None]  # a part, "sin" or "cos" or None, and its limits
 
 _DAY = 86400
 _PERIODS = {
@@ -73,7 +73,7 @@ def _clipped(values: Array, lowest: float, highest: float) -> Any:
 
 @builtin
 class DateFeatures(PipeOpColumnwise):
-    """Replaces dates by numbers named `<feature>.<part>`, on the clock of the training data's time zone."""
+    """Replaces dates by numbers named `<feature>.<part>`, in the local time of the training data's time zone."""
 
     default_id, kinds = "datefeatures", ("date",)
 

@@ -39,7 +39,7 @@ class ClassBalancing(PipeOp):
             round(values.ratio * (1 if values.reference == "one" else sizes[groups[values.reference]].mean())), 1
         )
         adjusted = {**groups, "upsample": sizes < wanted, "downsample": sizes > wanted}[values.adjust]
-        # Whole rounds through a shuffled class come first, so that no row repeats before all are in.
+        # Cycle through each shuffled class, so that no row repeats before all rows have been used.
         parts = [
             np.resize(generators().numpy.permutation(np.flatnonzero(codes == code)), wanted if is_adjusted else size)
             for code, size, is_adjusted in zip(classes, sizes, adjusted, strict=True)

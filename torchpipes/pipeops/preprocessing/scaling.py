@@ -123,7 +123,7 @@ class ScaleQuantile(PipeOpColumnwise):
         quantiles = np.zeros(count) if is_constant(values) else values[(shares * len(values)).astype(int)]
         knots, tie = np.unique(quantiles, return_inverse=True)
         shares = np.bincount(tie, shares) / np.bincount(tie)  # equal values share their middle rank
-        if np.bincount(tie).max() > _MOSTLY_TIED * count and not is_constant(values):  # the others lack knots
+        if np.bincount(tie).max() > _MOSTLY_TIED * count and not is_constant(values):  # the rare values have no knots
             distinct = np.unique(values)
             knots = np.union1d(knots, distinct[np.linspace(0, len(distinct) - 1, count).astype(int)])
             shares = (values.searchsorted(knots) + values.searchsorted(knots, "right")) / (2 * len(values))

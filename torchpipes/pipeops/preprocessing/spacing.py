@@ -1,4 +1,4 @@
-"""Repairing numbers that no linear scaling could show to a network."""
+"""Repairing features with extreme gaps or skew, whose differences any linear scaling would hide from a network."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -14,7 +14,7 @@ from torchpipes.pipeops.preprocessing.scaling import interpolated, is_constant
 
 _N_KNOTS = 128
 _MAX_WIDE_GAPS = 8
-_RANK_WIDTH = 0.25  # what all rows take at least, as a share of the range
+_RANK_WIDTH = 0.25  # n% of the rows span at least this times n% of the new range
 _SMALLEST, _LARGEST = 1e-300, 1e306  # between these, widths and slopes are finite
 _TOO_LARGE_TO_SUM = 1e100
 _NEAR, _ROUNDING = 1e-6, 1e-10  # relative gaps: one that float32 may cause, and one that only rounding does
@@ -27,9 +27,9 @@ def _clipped(values: Array, lowest: float, highest: float) -> Array:
 
 @builtin
 class Respace(PipeOpColumnwise):
-    """Moves numbers whose scaling would erase their differences. Their order stays, as do ordinary numbers.
+    """Spreads out numbers whose differences scaling would erase. It keeps their order, and leaves ordinary ones alone.
 
-    A wide gap, as next to a sentinel such as 9999, is narrowed. Where many rows crowd into a sliver of the range,
+    A wide gap, as next to a sentinel such as 9999, is narrowed. Where many rows crowd into a tiny part of the range,
     they are spread by rank. All else stays linear, and the result lies about between 0 and 1.
     """
 
@@ -58,7 +58,7 @@ class Respace(PipeOpColumnwise):
         is_huge = np.abs(distinct[[0, -1]]).max() > _TOO_LARGE_TO_SUM
         if not (is_huge or is_narrowed.any() or _is_crowded(distinct, counts, self.param_vals.tolerance)):
             return _widened(distinct[[0, -1]], reach * np.ptp(distinct)), None
-        # Half of a rank counts rows, and half distinct values, so that ties do not crowd out the rest.
+        # Average the rank among rows and that among distinct values, so that ties do not crowd out the rest.
         ranks = ((counts.cumsum() - counts / 2) / counts.sum() + (np.arange(len(counts)) + 0.5) / len(counts)) / 2
         by_rank = np.searchsorted(ranks, np.linspace(ranks[0], ranks[-1], _N_KNOTS + 1))
         [before_gaps] = np.nonzero(is_narrowed)
@@ -76,7 +76,7 @@ class Respace(PipeOpColumnwise):
 
 
 def _without_rounding_noise(distinct: Array, counts: Array) -> tuple[Array, Array]:
-    """A few values that are each written in several ways, as 0.3 and 0.1 + 0.2 are, count as one each."""
+    """Merge values that differ only by rounding, as 0.3 and 0.1 + 0.2 do, in a column with few distinct values."""
     [ends] = np.nonzero(np.diff(distinct) > _NEAR * np.abs(distinct[1:]))
     if not 0 < len(ends) < min(_MAX_NOISY_VALUES, len(distinct) - 1):
         return distinct, counts
@@ -87,7 +87,7 @@ def _without_rounding_noise(distinct: Array, counts: Array) -> tuple[Array, Arra
 
 
 def _narrowed(gaps: Array, limit: float) -> Array:
-    """The gaps, where one of the few widest that exceeds `limit` times all narrower ones is cut to their sum."""
+    """The gaps, where one of the few widest that exceeds `limit` times the sum of narrower ones is cut to that sum."""
     ascending = np.sort(gaps)
     first = max(len(gaps) - _MAX_WIDE_GAPS, (len(gaps) + 1) // 2)
     sums = ascending.cumsum()[first - 1 : -1]

@@ -133,7 +133,7 @@ class SklearnTransformer(PipeOpPreprocess):
         }
 
     def _fit_transform(self, transformer: Any, frame: pd.DataFrame, task: Task) -> Any:
-        """Not fit and then transform: a target encoder uses it to keep the target from leaking."""
+        """Call `fit_transform`, not `fit` and `transform`: a target encoder cross-fits there to avoid leakage."""
         try:
             return transformer.fit_transform(frame, task.truth().to_numpy())
         except (ValueError, TypeError) as error:

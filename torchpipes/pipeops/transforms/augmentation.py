@@ -163,9 +163,9 @@ class RandomCrop(_Augmentation):
         return partial(batched.random_crop, **values)
 
     def _extent(self, height: Size, width: Size, values: ParamVals) -> Sequence[Size]:
-        room = padded(height, width, values.padding, values.padding_mode)
-        if not values.pad_if_needed and any(map(exceeds, pair(values.size), room)):
-            raise ShapeError(f"The images are {room}, smaller than size={values.size}. Pass pad_if_needed=True.")
+        padded_size = padded(height, width, values.padding, values.padding_mode)
+        if not values.pad_if_needed and any(map(exceeds, pair(values.size), padded_size)):
+            raise ShapeError(f"The images are {padded_size}, smaller than size={values.size}. Pass pad_if_needed=True.")
         return pair(values.size)
 
 

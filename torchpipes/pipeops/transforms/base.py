@@ -99,5 +99,5 @@ def _extended(column: Column, step: Step, is_training: bool) -> Column:
     steps = (*column.loader.steps, step)
     loaders = {stage: replace(column.loader, steps=steps, stage=stage) for stage in ("train", "predict")}
     for loader in loaders.values() if is_training else ():
-        _ = loader.shape  # a rule that refuses does so now, and not after training
+        _ = loader.shape  # run the shape rules now, so that they do not fail only after training
     return replace(column, loader=loaders["train" if is_training else "predict"])

@@ -1,4 +1,7 @@
-"""Random transforms of a whole batch, with one draw a row. torchvision's draw once a call, and a call a row is slow."""
+"""Random transforms of a whole batch, with independent draws for each row.
+
+torchvision's transforms draw once for each call, and calling them row by row is slow.
+"""
 
 from collections.abc import Sequence
 

@@ -100,13 +100,13 @@ def _shape_by(rule: ShapeRule, op: PipeOpPreprocTorch, shape: Shape, values: Par
     if rule is None:
         return None
     if rule == "infer":
-        return _tried(op._function(values), op.rowwise, shape)
+        return _inferred_shape(op._function(values), op.rowwise, shape)
     result: Any = apply_shape_rule(rule, Shapes(["input"], [shape]), values, None)
     return result if result is None or is_single_shape(result) else result[0]  # type: ignore[no-any-return]
 
 
-def _tried(function: Transform, rowwise: bool, shape: Shape) -> ShapeLike:
-    """The sizes that stay the same when the unknown ones change."""
+def _inferred_shape(function: Transform, rowwise: bool, shape: Shape) -> ShapeLike:
+    """Infer the output shape from two trial runs. Sizes that change with the unknown ones are unknown."""
     found = []
     for stand_in in _STAND_INS:
         row = [size if is_known(size) else stand_in for size in shape[1:]]

@@ -1,4 +1,4 @@
-"""What the ops on images share: their parameters' types, their shape rules, and the way to torchvision."""
+"""What the ops on images share: their parameters' types, their shape rules, and the import of torchvision."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -73,7 +73,7 @@ def pair(size: int | Sequence[int]) -> Sequence[int]:
 
 
 def resized(height: Size, width: Size, size: int | Sequence[int]) -> Sequence[Size]:
-    """One number is the shorter side's, and the other side keeps its proportion."""
+    """The size after a resize. A single number sets the shorter side, and keeps the aspect ratio."""
     if not isinstance(size, int):
         return size
     if not (is_known(height) and is_known(width)):

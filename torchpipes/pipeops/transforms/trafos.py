@@ -26,7 +26,7 @@ from torchpipes.shapes import Shape, ShapeLike, Size, assert_ndim, is_known, res
 
 @builtin
 class Nop(PipeOpPreprocTorch):
-    """Changes nothing, but that bytes become floats."""
+    """Changes nothing, except that bytes become floats."""
 
     default_id = "trafo_nop"
 
