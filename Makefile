@@ -7,7 +7,9 @@ SHELL := bash
 demo: .venv/installed
 	$(BIN)/python examples/iris.py
 
+# The tests start some thirty processes, each of which would compile the package where Python keeps no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q torchpipes
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 # The vision tests, and those that depend most on torch's internals, on the newest torch.

@@ -1,10 +1,13 @@
-"""Running code in a fresh process."""
+"""Other processes: running code in a fresh one, and ending joblib's."""
 
 import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
+
+from joblib.externals.loky import get_reusable_executor
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,3 +24,12 @@ def run_python(*arguments, path=None, cwd=None, **variables):
 
 def run_code(code, *arguments, **options):
     return run_python("-c", textwrap.dedent(code), *arguments, **options)
+
+
+@contextmanager
+def ending_workers():
+    """joblib keeps its processes for reuse, and with them threads, which slow the fits of later tests."""
+    try:
+        yield
+    finally:
+        get_reusable_executor(reuse=True).shutdown()

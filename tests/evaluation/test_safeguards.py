@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torchpipes as tp
+from tests.support import ending_workers
 from torchpipes import nn, po
 
 FRAME = tp.tsk("iris").data()
@@ -57,7 +58,7 @@ def test_a_member_that_kills_its_worker_fails_alone():
         return os._exit(1) if dies and os.getpid() != main and torch.is_grad_enabled() else x
 
     layer = nn("fn", maybe_exit, shapes_out=lambda shapes_in: shapes_in, dies=tp.to_tune([False, True]))
-    with pytest.warns(RuntimeWarning, match="1 of 2 candidates failed"):
+    with ending_workers(), pytest.warns(RuntimeWarning, match="1 of 2 candidates failed"):
         tuned = tp.tune(TASK, learner(layer, opt__lr=0.1), "holdout", method="grid", n_jobs=2, seed=1)
     assert dict(zip(tuned.archive["fn.dies"], tuned.archive["status"], strict=True)) == {
         False: "complete",

@@ -1,14 +1,19 @@
 """A table with every kind of column, and calling an ONNX model as its metadata say."""
 
 import ast
+import functools
 import json
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
+from torch.onnx._internal._lazy_import import onnxscript_apis
 
 from docs.generate import examples_in
+
+# Each conversion lists the same functions of onnxscript anew, which takes half of its time.
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
 def table(n_rows=80, seed=0):

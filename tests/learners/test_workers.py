@@ -6,11 +6,10 @@ from pathlib import Path
 import joblib
 import pytest
 import torch
-from joblib.externals.loky import get_reusable_executor
 
 import torchpipes as tp
 from tests.evaluation.support import CV, IRIS, small
-from tests.support import run_python
+from tests.support import ending_workers, run_python
 from torchpipes.learners import workers
 from torchpipes.learners.fits import Fit
 
@@ -42,9 +41,7 @@ def test_only_the_piece_that_kills_its_worker_fails(monkeypatch):
     # Neither function refers to torchpipes, so the workers start without importing torch.
     monkeypatch.setattr(workers, "_in_worker", lambda work, piece, position, n_threads: (position, work(piece)))
     results = {}
-    try:
+    with ending_workers():
         for position, result in workers.on_workers(lambda piece: piece or os._exit(1), [0, 1, 3], 2):
             results[position] = Fit.failed(result).error if isinstance(result, Exception) else result
-    finally:
-        get_reusable_executor(reuse=True).shutdown()
     assert (type(results[0]).__name__, results[1], results[2]) == ("TerminatedWorkerError", 1, 3)

@@ -1,5 +1,8 @@
+import copyreg
+import gc
 import multiprocessing
 import pickle
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -63,6 +66,13 @@ def test_a_dataset_that_draws_is_read_in_each_epoch_under_the_seed():
     assert dataset.reads.count(23) == 3
     assert_same_weights(learner, learner_of(epochs=3, num_workers=1).train(task_of(dataset)), rtol=0, atol=0)
     np.testing.assert_array_equal(np.random.get_state()[1], state)
+
+
+def test_workers_that_are_not_forked_draw_the_same():
+    multiprocessing.set_start_method("spawn")  # conftest.py undoes it
+    task = task_of(Noisy(VALUES))
+    assert_same_weights(learner_of().train(task), learner_of(num_workers=1).train(task), rtol=0, atol=0)
+    assert not running_workers()
 
 
 def test_resuming_a_stream_equals_an_uninterrupted_fit(tmp_path):
@@ -140,7 +150,8 @@ def test_a_step_that_mixes_rows_is_refused():
 @pytest.mark.parametrize("dtype", [np.uint16, np.int64])
 def test_a_step_may_refuse_rows_that_the_data_lack(dtype):
     def inverted(x):
-        assert x.float().all()
+        if not x.float().all():  # pytest's `assert` refers to all tests, whose code the fit would then read
+            raise ValueError("a zero")
         return 1 / x.float()
 
     found = learner_of(po("preproc_torch", inverted), epochs=1).train(task_of(np.full((6, 2), 4, dtype)))
@@ -185,11 +196,25 @@ def test_files_of_arrays_from_a_generator(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"tensor_dataset": False}, {"tensor_dataset": False, "num_workers": 1}])
-def test_an_unreadable_item_is_named(options):
+def test_an_unreadable_item_is_named(options, monkeypatch):
+    monkeypatch.delitem(copyreg.dispatch_table, tp.DataError, raising=False)  # dask's, which the next test is about
     message = "The row 117 of 'x' cannot be read from item 17 of the Counting. OSError: bad sector$"
     with pytest.raises(tp.DataError, match=message):
         learner_of(**options).train(task_of(Counting(VALUES, broken=17)))
     assert not running_workers()
+
+
+@pytest.mark.xfail(raises=AssertionError, reason="the unpickled traceback refers to the DataLoader's iterator")
+def test_workers_end_after_an_error_that_is_pickled_with_its_traceback():
+    pickling = pytest.importorskip("tblib.pickling_support")
+    with mock.patch.dict(copyreg.dispatch_table):
+        pickling.install()  # as importing dask does
+        with pytest.raises(tp.DataError, match="bad sector") as caught:
+            learner_of(tensor_dataset=False, num_workers=1).train(task_of(Counting(VALUES, broken=17)))
+    n_left = len(running_workers())
+    del caught
+    gc.collect()  # ends them
+    assert n_left == 0
 
 
 def test_faulty_images_are_named(tmp_path):

@@ -191,12 +191,17 @@ MEDDLING = [
 ]
 
 
+@pytest.fixture(scope="module")
+def left_alone():
+    return fit(hidden() >> nn("batch_norm1d"), optimizer=ADAM)
+
+
 @pytest.mark.parametrize(("stage", "meddle"), MEDDLING)
-def test_a_callback_may_change_anything(stage, meddle):
+def test_a_callback_may_change_anything(stage, meddle, left_alone):
     layers, callback = hidden() >> nn("batch_norm1d"), tp.torch_callback("meddle", **{stage: meddle})
     assert assert_matches_plain(layers, callbacks=callback, optimizer=ADAM).startswith("fast")
     with pytest.raises(AssertionError):
-        assert_same_fit(fit(layers, callbacks=callback, optimizer=ADAM), fit(layers, optimizer=ADAM))
+        assert_same_fit(fit(layers, callbacks=callback, optimizer=ADAM), left_alone)
 
 
 def test_what_a_callback_keeps_behaves_as_under_the_plain_step(tmp_path):
