@@ -7,7 +7,6 @@ from pathlib import Path
 import torchpipes as tp
 from torchpipes.params.param_set import describe_default
 from torchpipes.params.schema import describe_type
-from torchpipes.pipeops.catalog import FAMILIES
 from torchpipes.training.settings import TrainingParams
 
 DOCS = Path(__file__).parent
@@ -18,6 +17,45 @@ Generated from the registries by `make docs`. `nn("linear")` is the op `nn_linea
 the channels `input` and `output` unless others are listed. A constructor argument, marked *fixed*, may be positional
 and cannot change later.
 """
+# The ops' sections, by module. Those of other modules follow, under the module's name.
+FAMILIES = {
+    "ingress": "Ingress",
+    "layers.dense": "Dense layers",
+    "layers.ramps": "Ramps",
+    "layers.activations": "Activations",
+    "layers.normalization": "Normalization",
+    "layers.windows": "Convolution and pooling",
+    "layers.backbone": "Pretrained image models",
+    "layers.recurrent": "Recurrent layers",
+    "layers.attention": "Attention",
+    "layers.ft_transformer": "FT-Transformer",
+    "layers.padding": "Sequences of different lengths",
+    "layers.tokens": "Embeddings and tokens",
+    "layers.numeric": "Layers for numeric features",
+    "layers.periodic": "Periodic embeddings",
+    "layers.piecewise": "Piecewise-linear embeddings",
+    "layers.ensemble": "Ensembles in one network",
+    "layers.merge": "Merging and reducing",
+    "layers.layout": "Tensor layout",
+    "layers.indexing": "Indexing",
+    "layers.einsum": "Products",
+    "layers.wrappers": "Your own functions and modules",
+    "block": "Blocks",
+    "control": "Control flow",
+    "model": "Training",
+    "preprocessing.features": "Choosing and joining features",
+    "preprocessing.scaling": "Scaling",
+    "preprocessing.spacing": "Spacing",
+    "preprocessing.encoding": "Encoding",
+    "preprocessing.imputation": "Imputation",
+    "preprocessing.dates": "Dates",
+    "preprocessing.transformers": "Transformers",
+    "preprocessing.rows": "Rows",
+    "preprocessing.targets": "Targets",
+    "transforms.trafos": "Transforming lazy tensors",
+    "transforms.augmentation": "Augmentation",
+    "transforms.custom": "Your own steps for lazy tensors",
+}
 SECTIONS = {
     "Learners": tp.mlr_learners,
     "Losses": tp.mlr3torch_losses,
@@ -67,11 +105,10 @@ def builtins(registry):
 
 
 def reference():
-    ops = builtins(tp.mlr_pipeops)
-    sections = {
-        title: [entry(key, kind) for key, kind in ops.items() if kind.__module__ == family.__name__]
-        for family, title in FAMILIES.items()
-    }
+    sections = {title: [] for title in FAMILIES.values()}
+    for key, kind in builtins(tp.mlr_pipeops).items():
+        family = kind.__module__.removeprefix("torchpipes.pipeops.")
+        sections.setdefault(FAMILIES.get(family, family), []).append(entry(key, kind))
     for title, registry in SECTIONS.items():
         short = {key: kind for key, kind in builtins(registry).items() if hasattr(kind, "short_for")}
         sections[title] = [entry(key, kind) for key, kind in builtins(registry).items() if key not in short]

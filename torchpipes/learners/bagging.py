@@ -85,7 +85,7 @@ class Bagging(Learner):
 
     def plot_history(self) -> Figure:
         """The loss and the measures by epoch, with a curve for each member."""
-        from torchpipes.learners.plots import plot_history
+        from torchpipes.training.plots import plot_history
 
         return plot_history(self._fitted_networks())
 

@@ -186,7 +186,7 @@ class NetworkLearner(Learner):
 
     def plot_history(self) -> Figure:
         """The loss and the measures by epoch."""
-        from torchpipes.learners.plots import plot_history
+        from torchpipes.training.plots import plot_history
 
         return plot_history([self.model])
 

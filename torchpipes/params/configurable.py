@@ -105,7 +105,8 @@ class Configurable:
         """Print what this does, and its constructor arguments and parameters with their types and defaults."""
         fields = {f"{name} (fixed)": field for name, field in self.Config.model_fields.items()}
         fields |= {name: slot.field for name, slot in self._slots() if not slot.is_alias}
-        lines = [f"{self._id}: {inspect.getdoc(type(self))}", ""]
+        summary, _, _ = str(inspect.getdoc(type(self))).partition("\n\nExample:")  # it may be a base class's
+        lines = [f"{self._id}: {summary}", ""]
         for name, field in fields.items():
             default = "" if field.is_required() else f" = {describe_default(field)}"
             lines.append(f"  {name}: {describe_type(field)}{default}")

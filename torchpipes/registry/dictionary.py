@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
@@ -29,7 +30,7 @@ class Registry[T]:
     def __init__(self, name: str, provider: str, kind: str = "object") -> None:
         self.name = name
         self._kind = kind  # the name of the class of what it makes
-        self._provider = provider  # the module whose import declares the built-in keys
+        self._provider = provider  # the module, or the folder of modules, whose import declares the built-in keys
         self._declared: dict[str, Callable[..., T]] = {}
         self.added: dict[str, Callable[..., T]] = {}  # by the user
 
@@ -104,7 +105,9 @@ class Registry[T]:
 
     @cached_property
     def _builtins(self) -> dict[str, Callable[..., T]]:
-        importlib.import_module(self._provider)
+        provider = importlib.import_module(self._provider)
+        for module in pkgutil.walk_packages(getattr(provider, "__path__", []), f"{self._provider}."):
+            importlib.import_module(module.name)
         return self._declared
 
     @cached_property

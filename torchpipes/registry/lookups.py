@@ -26,18 +26,18 @@ if TYPE_CHECKING:
 
 type Keys = Iterable[str] | Mapping[str, str]
 
-mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops.catalog", "PipeOp")
+mlr_pipeops: Registry[PipeOp] = Registry("pipeops", "torchpipes.pipeops", "PipeOp")
 mlr_graphs: Registry[Graph] = Registry("graphs", "torchpipes.pipeops.graphs", "Graph")
-mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners.catalog", "Learner")
+mlr_learners: Registry[Learner] = Registry("learners", "torchpipes.learners", "Learner")
 mlr_tasks: Registry[Task] = Registry("tasks", "torchpipes.data.examples", "Task")
 mlr_measures: Registry[Measure] = Registry("measures", "torchpipes.data.measures", "Measure")
 mlr_resamplings: Registry[Resampling] = Registry("resamplings", "torchpipes.data.splits", "Resampling")
-mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.outputs.catalog", "TorchLoss")
+mlr3torch_losses: Registry[TorchLoss] = Registry("losses", "torchpipes.outputs", "TorchLoss")
 mlr3torch_optimizers: Registry[TorchOptimizer] = Registry(
     "optimizers", "torchpipes.training.optimizers", "TorchOptimizer"
 )
 mlr3torch_callbacks: Registry[TorchCallback] = Registry("callbacks", "torchpipes.training.callbacks", "TorchCallback")
-output_kinds: Registry[Output] = Registry("outputs", "torchpipes.outputs.catalog", "Output")
+output_kinds: Registry[Output] = Registry("outputs", "torchpipes.outputs", "Output")
 # Functions and classes, which a saved file names by their keys.
 mlr_functions: Registry[Any] = Registry("functions", "torchpipes.saving.functions")
 

@@ -1,5 +1,1 @@
-"""The built-in callbacks. Importing them registers them."""
-
-from torchpipes.training.callbacks import checkpoint, recipes, reporting, schedulers, triangle, unfreeze
-
-__all__ = ["checkpoint", "recipes", "reporting", "schedulers", "triangle", "unfreeze"]
+"""The built-in callbacks."""
