@@ -1,7 +1,6 @@
 import gc
 import multiprocessing
 import os
-import runpy
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ STARTUP = Path(__file__).with_name("startup")
 
 
 def pytest_configure(config):
-    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    gc.set_threshold(100_000)  # as startup/sitecustomize.py does for other processes
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin, on another worker's core
     # A thread that outlives its test slows all later fits by a third, since they then read their code for draws.

@@ -209,12 +209,13 @@ def test_workers_end_after_an_error_that_is_pickled_with_its_traceback():
     pickling = pytest.importorskip("tblib.pickling_support")
     with mock.patch.dict(copyreg.dispatch_table):
         pickling.install()  # as importing dask does
-        with pytest.raises(tp.DataError, match="bad sector") as caught:
+        with pytest.raises(tp.DataError, match="bad sector"):
             learner_of(tensor_dataset=False, num_workers=1).train(task_of(Counting(VALUES, broken=17)))
-    n_left = len(running_workers())
-    del caught
-    gc.collect()  # ends them
-    assert n_left == 0
+    for worker in (left := running_workers()):
+        worker.terminate()
+        worker.join()
+    gc.collect()  # or the iterator would end in the middle of another test
+    assert not left
 
 
 def test_faulty_images_are_named(tmp_path):
