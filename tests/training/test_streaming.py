@@ -1,5 +1,4 @@
 import copyreg
-import gc
 import multiprocessing
 import pickle
 from unittest import mock
@@ -196,26 +195,25 @@ def test_files_of_arrays_from_a_generator(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"tensor_dataset": False}, {"tensor_dataset": False, "num_workers": 1}])
-def test_an_unreadable_item_is_named(options, monkeypatch):
-    monkeypatch.delitem(copyreg.dispatch_table, tp.DataError, raising=False)  # dask's, which the next test is about
+def test_an_unreadable_item_is_named(options):
     message = "The row 117 of 'x' cannot be read from item 17 of the Counting. OSError: bad sector$"
     with pytest.raises(tp.DataError, match=message):
         learner_of(**options).train(task_of(Counting(VALUES, broken=17)))
     assert not running_workers()
 
 
-@pytest.mark.xfail(raises=AssertionError, reason="the unpickled traceback refers to the DataLoader's iterator")
 def test_workers_end_after_an_error_that_is_pickled_with_its_traceback():
     pickling = pytest.importorskip("tblib.pickling_support")
     with mock.patch.dict(copyreg.dispatch_table):
         pickling.install()  # as importing dask does
         with pytest.raises(tp.DataError, match="bad sector"):
             learner_of(tensor_dataset=False, num_workers=1).train(task_of(Counting(VALUES, broken=17)))
-    for worker in (left := running_workers()):
-        worker.terminate()
-        worker.join()
-    gc.collect()  # or the iterator would end in the middle of another test
-    assert not left
+    assert not running_workers()
+
+
+def test_a_progress_bar_leaves_the_start_method_of_workers_open():
+    learner_of(progress=True).train(task_of(VALUES))
+    assert multiprocessing.get_start_method(allow_none=True) is None
 
 
 def test_faulty_images_are_named(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 _LEVELS = 2**16  # each word gives four draws
-BULK = 2**16  # values drawn at a time, where one mask is smaller
+_BULK = 2**16  # values drawn at a time, where one mask is smaller
 _MAX_STREAMS = 256
 
 
@@ -18,7 +18,7 @@ def can_draw(p: float) -> bool:
 
 def mask_stream(draw: Callable[[int], torch.Tensor], size: int) -> Iterator[torch.Tensor]:
     """Masks of `size` values one at a time, from ever larger draws, since a call costs as much as a small mask."""
-    count, most = 1, max(BULK // max(size, 1), 1)
+    count, most = 1, max(_BULK // max(size, 1), 1)
     while True:
         yield from draw(count)
         count = min(4 * count, most)
@@ -47,11 +47,9 @@ class Masks:
 
     def draw(self, p: float, shape: torch.Size, count: int) -> torch.Tensor:
         """`count` fresh masks along a new first axis."""
-        return self.kept(p, count * shape.numel()).to(torch.float32).mul_(1 / (1 - p)).view(count, *shape)
-
-    def kept(self, p: float, size: int) -> torch.Tensor:
-        """Fresh bytes that are 0 with probability `p`, and 1 elsewhere."""
         if self._words is None:
             self._words = np.random.SFC64(self._seed)
+        size = count * shape.numel()
         draws = self._words.random_raw(-(-size // 4)).view(np.uint16)[:size]
-        return torch.from_numpy((draws >= np.uint16(round(p * _LEVELS))).view(np.uint8))
+        is_kept = torch.from_numpy((draws >= np.uint16(round(p * _LEVELS))).view(np.uint8))
+        return is_kept.to(torch.float32).mul_(1 / (1 - p)).view(count, *shape)

@@ -1,6 +1,5 @@
 """The rules of torch's own layers that tabular networks are mostly made of. All others run under autograd."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from torchpipes.errors import TrainingError
-from torchpipes.tape.masks import BULK, can_draw
+from torchpipes.tape.masks import can_draw
 from torchpipes.tape.rule import Backward, Grads, Recorded, Rule, grad_of
 from torchpipes.tape.tape import Tape, new_buffer
 
 aten = torch.ops.aten
-_WORTH_MORE_CALLS = 2**13  # values
 
 
 def _linear(layer: nn.Linear, tape: Tape, x: Tensor) -> Recorded:
@@ -43,8 +41,7 @@ def record_linear(tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None) ->
     return y.view(*x.shape[:-1], weight.shape[1]), backward
 
 
-def _selu(layer: Any) -> tuple[float, ...]:
-    return 1.6732632423543772, 1.0507009873554805, 1.0
+_SELU = 1.6732632423543772, 1.0507009873554805, 1.0  # alpha, and the scales of the output and of the input
 
 
 # For each activation: its kernel, that kernel's further arguments, and the gradient's kernel with its
@@ -56,7 +53,7 @@ _ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor], tuple[Any, tuple[Any, .
     nn.SiLU: lambda _, x, y: (aten.silu.out, (), aten.silu_backward, (x,)),
     nn.GELU: lambda _, x, y: (aten.gelu.out, (), aten.gelu_backward, (x,)),
     nn.ELU: lambda layer, x, y: (aten.elu.out, (layer.alpha,), aten.elu_backward, (layer.alpha, 1, 1, False, x)),
-    nn.SELU: lambda layer, x, y: (aten.elu.out, _selu(layer), aten.elu_backward, (*_selu(layer), True, y)),
+    nn.SELU: lambda _, x, y: (aten.elu.out, _SELU, aten.elu_backward, (*_SELU, True, y)),
     nn.LeakyReLU: lambda layer, x, y: (
         aten.leaky_relu.out,
         (layer.negative_slope,),
@@ -69,21 +66,8 @@ _ACTIVATIONS: dict[type, Callable[[Any, Tensor, Tensor], tuple[Any, tuple[Any, .
 def _activation(layer: nn.Module, tape: Tape, x: Tensor) -> Recorded:
     y = new_buffer(x.shape)
     kernel, arguments, gradient, saved = _ACTIVATIONS[type(layer)](layer, x, y)
-    if isinstance(layer, nn.SELU) and x.numel() >= _WORTH_MORE_CALLS:
-        _record_selu(tape, x, y, *arguments[:2])
-    else:
-        tape.call(kernel, x, *arguments, out=y)
+    tape.call(kernel, x, *arguments, out=y)
     return y, lambda dy, _: [tape.result(x.shape, gradient.grad_input, dy, *saved, to="grad_input")]
-
-
-def _record_selu(tape: Tape, x: Tensor, y: Tensor, alpha: float, scale: float) -> None:
-    """torch's kernel takes twice as long as these, for the sake of digits that training does not need."""
-    below = tape.elementwise(torch.clamp_max, x, 0)
-    tape.call(torch.sub, x, below, out=y)
-    tape.call(below.mul_, math.log2(math.e))
-    tape.call(below.exp2_)
-    tape.call(y.add_, below, alpha=alpha)
-    tape.call(torch.add, x.new_tensor(-alpha * scale), y, alpha=scale, out=y)
 
 
 def _mish(layer: nn.Module, tape: Tape, x: Tensor) -> Recorded:
@@ -119,32 +103,9 @@ def _dropout(layer: nn.Dropout, tape: Tape, x: Tensor) -> Recorded:
 
 def record_dropout(tape: Tape, rate: Callable[[], float], x: Tensor) -> Recorded:
     """The rule for dropout. A schedule may lower the rate between passes."""
-    masks = tape.masks[0]
     if not rate():
         return x, lambda dy, _: [dy]
-    if x.numel() <= BULK:
-        return record_masking(tape, x, lambda: masks.next(rate(), x.shape))
-    # A large mask is drawn in pieces that stay in the cache, and kept as bytes.
-    kept: list[Tensor] = []
-    mask, zero = new_buffer([BULK]), x.new_zeros(())
-
-    def masked(given: Tensor, draws: bool) -> Tensor:
-        out = new_buffer(x.shape)
-        pieces = [
-            (own, mask[: len(own)], to)
-            for own, to in zip(*(one.view(-1).split(BULK) for one in (given, out)), strict=True)
-        ]
-
-        def call() -> None:
-            if draws:
-                kept[:] = [masks.kept(rate(), len(own)) for own, _, _ in pieces]
-            for (own, flags_as_floats, to), flags in zip(pieces, kept, strict=True):
-                torch.addcmul(zero, own, flags_as_floats.copy_(flags), value=1 / (1 - rate()), out=to)
-
-        tape.call(call)
-        return out
-
-    return masked(x, draws=True), lambda dy, _: [masked(dy, draws=False)]
+    return record_masking(tape, x, lambda: tape.masks[0].next(rate(), x.shape))
 
 
 def record_masking(tape: Tape, x: Tensor, draw: Callable[[], Tensor]) -> Recorded:

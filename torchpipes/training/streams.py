@@ -75,7 +75,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         try:
             return self.read(*request)
         except Error as error:  # a DataLoader would bury the message in a traceback
-            return error
+            return type(error)(*error.args)  # without its traceback, which some libraries would pickle along
 
     def keeping(self, max_bytes: float) -> Reader:
         """The reader with all in memory that fits and never changes: a column up to its first random step."""
