@@ -137,7 +137,7 @@ class ExportError(Error, ValueError):
         ...     tp.export_program(tp.as_learner(DummyRegressor()).train(task))
         ... except tp.ExportError as error:
         ...     print(error)
-        DummyRegressor is not one network. A bag's members are, and export_onnx takes a whole bag.
+        DummyRegressor is not one network. export_onnx also takes a bag of networks.
     """
 
 

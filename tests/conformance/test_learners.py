@@ -71,9 +71,12 @@ def remembering(self, task, seed):
     ("learner", "message"),
     [
         (faulty(offsets=lambda self, task: np.arange(task.nrow)), "among other rows"),
-        (faulty(offsets=lambda self, task: np.full(task.nrow, task.has_truth)), "without the target"),
+        (faulty(offsets=lambda self, task: task.truth().to_numpy()), "no target column"),
+        (faulty(offsets=lambda self, task: task.columns["colour"].read()), "match them by value"),
+        (faulty(offsets=lambda self, task: np.zeros(task.nrow).squeeze()[:]), "fails for a row that comes alone"),
+        (faulty(_predict=lambda self, task: tp.PredictionRegr(task, np.ones((task.nrow, 2)))), "for each target"),
         (faulty(offsets=lambda self, task: np.full(task.nrow, np.nan)), "not finite"),
-        (faulty(offsets=lambda self, task: np.zeros(1)), "once for each row"),
+        (faulty(offsets=lambda self, task: np.zeros(1)), "values for each row"),
         (faulty(_fit=lambda self, task, seed: self.State(task, 0.0)), "holds the training rows"),
         (
             faulty(_fit=lambda self, task, seed: self.State(task.schema(), np.random.default_rng().random())),
@@ -100,3 +103,29 @@ def test_a_new_kind_of_learner_bags_and_goes_into_scikit_learn():
     assert tp.as_sklearn(Mean()).fit([[1], [2]], [3, 5]).predict([[9]]) == [4]
     with pytest.raises(tp.DataError, match="not for 'classif' tasks"):
         Mean().train(tp.tsk("iris"))
+
+
+def test_weights_are_refused_unless_the_learner_says_that_it_uses_them():
+    task = tp.as_task_regr({"x": [1, 2], "w": [1, 3], "y": [0, 4]}, "y", weights="w")
+    with pytest.raises(tp.DataError, match="takes_weights"):
+        tp.as_learner(Mean).train(task)
+    assert faulty(takes_weights=True).train(task).is_trained
+
+
+def test_probabilities_in_another_order_than_the_classes_are_found():
+    class Sorted(tp.Learner):
+        task_types = ("classif",)
+
+        class State(NamedTuple):
+            schema: tp.Task
+            tree: object
+
+        def _fit(self, task, seed):
+            tree = RandomForestClassifier(2, random_state=seed).fit(task.data(cols=["size"]), task.truth())
+            return self.State(task.schema(), tree)
+
+        def _predict(self, task):
+            return tp.PredictionClassif(task, self.state.tree.predict_proba(task.data(cols=["size"])))
+
+    with pytest.raises(tp.TrainingError, match="another order"):
+        tp.check_learner(Sorted, saves=False)

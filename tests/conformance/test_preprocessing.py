@@ -75,13 +75,31 @@ class ForgetsAFeature(DropsRows):
         return [inputs[0].select(["size"])]
 
 
+class KnowsEveryLevel(UsesCodes):
+    def _fit_column(self, name, column):
+        return dict(zip(column.levels, column.counts(), strict=True))
+
+    def _transform_column(self, name, column, learned):
+        return {name: column.map(np.array([*(learned[level] for level in column.levels), 0.0]).take)}
+
+
+def columnwise(**members):
+    usual = {"kinds": ("numeric",), "_transform_column": lambda self, name, column, learned: {name: column}}
+    return type("Faulty", (tp.PipeOpColumnwise,), usual | members)()
+
+
 @pytest.mark.parametrize(
     ("op", "message"),
     [
         (LearnsInPrediction(), "'size' differs for a row that comes among other rows"),
         (ReadsTheTarget(), "without the target"),
         (Unseeded(), "training again"),
-        (UsesCodes(), "'colour' differs .* match levels by value"),
+        (UsesCodes(), "'colour' differs .* match them by value"),
+        (columnwise(kinds=("categorical",)), "no feature of the task is of its kinds"),
+        (columnwise(_fit_column=lambda self, name, column: setattr(self, "mean", 1)), "sets 'mean'"),
+        (columnwise(_transform_column=lambda self, *_: 1 / 0), "fails in training. ZeroDivisionError"),
+        (columnwise(_transform_column=lambda self, name, x, _: {name: x.map(lambda v: v * np.nan)}), "only missing"),
+        (KnowsEveryLevel(), "fails for a row that comes beside a row with a new level. KeyError"),
         (DropsRows(), "keep every row"),
         (ForgetsAFeature(), "other features"),
         (nn("relu"), "Pass shapes_in"),

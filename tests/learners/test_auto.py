@@ -25,7 +25,7 @@ def test_thirty_raw_rows_suffice_with_no_argument(kind):
     learner = lrn(f"{kind}.auto", seed=1).train(task_for(kind, raw_frame(30)))
     new = task_for(kind, raw_frame(200)).data()[30:]
     assert learner.predict_newdata(new).score("regr.rsq" if kind == "regr" else "classif.acc") > 0.75
-    assert [member.model.step for member in learner.members] == ["stacked: 8 members"] * 8
+    assert [member.model.step for member in learner.members] == ["stacked: 8 fits"] * 8
     assert len(learner.oof_prediction) == 30
 
 
@@ -163,7 +163,7 @@ def test_ctrl_c_does_not_promise_a_model():
 def test_a_stack_shows_one_bar(capsys):
     learner = quick(progress=True).train(tsk("iris"))
     assert capsys.readouterr().err.count("epoch 2/2 100%") == 1
-    assert learner.members[1].model.step == "stacked: 2 members"
+    assert learner.members[1].model.step == "stacked: 2 fits"
 
 
 def test_one_stack_starts_no_workers(monkeypatch):

@@ -23,6 +23,7 @@ def test_a_builtin_layer_declares_what_autograd_finds(case):
     [
         (LINEAR >> nn("flatten") >> nn("dropout", p=0), "any_value"),
         (LINEAR >> nn("dropout"), "other"),
+        (LINEAR >> nn("sigmoid") >> nn("cast", dtype=torch.float32) >> nn("merge_prod"), "probabilities"),
         (nn("identity") >> [LINEAR, LINEAR] >> nn("merge_sum"), "any_value"),
         (LINEAR >> [nn("relu"), LINEAR] >> nn("merge_sum"), "other"),
         (nn("fn", torch.exp) >> LINEAR >> nn("softmax") >> nn("identity"), "probabilities"),

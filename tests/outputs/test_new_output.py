@@ -1,7 +1,5 @@
 """A kind of output that is wider than the target, has settings, and is chosen by its loss."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -10,15 +8,17 @@ import torch
 
 import torchpipes as tp
 from torchpipes import lrn, nn, po
+from torchpipes.outputs.classes import Multiclass
 from torchpipes.outputs.loss import Gradient
 from torchpipes.outputs.numbers import Numbers
 from torchpipes.registry.lookups import output_kinds
 
 
-@dataclass(frozen=True)
 class Quantiles(Numbers):
     default_id = "quantiles"
-    levels: tuple[float, ...]
+
+    def __init__(self, levels):
+        self.levels = levels
 
     def width(self, task):
         return len(self.levels)
@@ -41,7 +41,9 @@ class Pinball(tp.TorchLoss):
         return loss
 
     def gradient(self, task):
-        return Gradient(lambda output, target: (output > target).float() - torch.tensor(self.param_vals.levels))
+        return Gradient(
+            lambda output, target: (output > target).float() - torch.tensor(self.param_vals.levels), stacks=True
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -100,3 +102,49 @@ def test_a_loss_that_changes_the_function_does_not_inherit_the_gradient():
             return lambda *tensors: 2 * Pinball.generate(self, task, per_row)(*tensors)
 
     assert Doubled().gradient(TASK) is None
+
+
+def with_gradient(change, **members):
+    def gradient(self, task):
+        return change(Pinball.gradient(self, task))
+
+    return type("Changed", (Pinball,), {"gradient": gradient, **members})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda one: one._replace(of=lambda *tensors: -one.of(*tensors)),
+        lambda one: one._replace(has_one_term_a_row=True),
+    ],
+)
+def test_a_wrong_gradient_is_refused(change):
+    with pytest.raises(tp.TrainingError, match="not the one that autograd finds"):
+        tp.as_learner(GRAPH, loss=with_gradient(change)).train(TASK)
+
+
+def test_a_gradient_stacks_only_if_it_says_so():
+    learner = tp.as_learner(GRAPH, loss=with_gradient(lambda one: one._replace(stacks=False)), epochs=1)
+    assert "may depend on the training rows" in tp.resample(TASK, learner, tp.rsmp("cv", folds=2)).score()["step"][0]
+
+
+def test_a_gradient_is_not_used_where_the_loss_runs_in_other_units_than_the_network():
+    loss = with_gradient(lambda one: one, takes=None, output_for=lambda self, task: None)(levels=(0.9,))
+    learner = tp.as_learner(GRAPH, loss=loss, epochs=1).train(TASK)
+    assert learner.model.decoder.scale is not None and "replayed" not in learner.model.step
+
+
+def test_a_target_transform_is_undone_for_an_output_with_its_own_prediction(monkeypatch):
+    monkeypatch.setattr(Quantiles, "prediction", lambda _, task, output: tp.PredictionRegr(task, output[:, 1].numpy()))
+    learner = tp.as_learner(po("targetmutate", trafo=np.log, inverter=np.exp) >> GRAPH, loss="pinball", opt__lr=0.02)
+    assert learner.train(TASK).predict(TASK).response.mean() == pytest.approx(1000, rel=0.02)
+
+
+def test_another_output_for_classes_is_left_uncalibrated():
+    class Entropy(type(tp.t_loss("cross_entropy"))):
+        def output_for(self, task):
+            return Multiclass()
+
+    with pytest.raises(tp.ParamError, match="calibrate=False"):
+        lrn("classif.mlp", loss=Entropy, calibrate=True).train(tp.tsk("iris"))
+    assert lrn("classif.auto", loss=Entropy, epochs=1, n_members=2).train(tp.tsk("iris")).state.calibration is None

@@ -13,10 +13,13 @@ from torchpipes.graph.graph import Graph
 from torchpipes.graph.recipe import Recipe
 from torchpipes.graph.tracing import example_tensor
 from torchpipes.graph.weightless import dtype_guesses
+from torchpipes.origins import is_from_torch
 from torchpipes.runtime.randomness import seeded
 from torchpipes.shapes import Shape, is_known
 from torchpipes.shapes.dim import BatchSymbol
 from torchpipes.shapes.shape import symbols_in
+from torchpipes.tape.masks import Masks
+from torchpipes.tape.program import Program, SplitNetwork
 
 _N_PASSES = 3
 _BATCH_SIZES = (3, 2, 5)
@@ -34,6 +37,8 @@ def check_layers(name: str, graph: Graph, shapes_in: Any, task: Task | None) -> 
     for shapes in itertools.islice(_accepted_shapes(graph, recipe, task, [1]), 1):
         one_row = _example(shapes, [tensor.dtype for tensor in examples[0]])
         recipe.checked_forward(recipe.build().eval(), one_row)
+    for n_fits in (1, 2):
+        _check_rules(name, recipe, examples[0], n_fits)
     for twin in copies(name, graph):
         _check_copy(name, recipe, twin.recipe(shapes_in, task), examples[0])
 
@@ -103,6 +108,38 @@ def _check_pass(name: str, recipe: Recipe, inputs: list[torch.Tensor]) -> None:
     network.eval()
     if not _equal(*(recipe.checked_forward(network, inputs) for _ in range(2))):
         raise GraphError(f"{name}: two passes in eval mode differ. Draw random numbers only if self.training.")
+
+
+def _check_rules(name: str, recipe: Recipe, inputs: list[torch.Tensor], n_fits: int) -> None:
+    """Compare a replay of hand-written rules with autograd, for one fit or for a stack."""
+    splits = [SplitNetwork(recipe.build().eval()) for _ in range(n_fits)]
+    if splits[0].has_front or all(map(is_from_torch, splits[0].tail.values())):
+        return
+    by_place = list(zip(*(split.network.parameters() for split in splits), strict=True))
+    for weights in by_place:  # at equal distances in one memory, as in a stack
+        values = torch.stack(weights).detach()
+        values += 0.1 * torch.randn_like(values)
+        for weight, value, grad in zip(weights, values, torch.zeros_like(values), strict=True):
+            weight.data, weight.grad = value, grad
+    leaves = [torch.cat([one, one.flip(0)][:n_fits]).requires_grad_(one.is_floating_point()) for one in inputs]
+    by_fit = zip(splits, *(leaf.chunk(n_fits) for leaf in leaves), strict=True)
+    output = torch.cat([split.network(*own) for split, *own in by_fit])
+    if output.dtype != torch.float32 or not output.requires_grad or len(output) != len(leaves[0]):
+        return
+    given = splits[0].front(*leaves)
+    program = Program(splits, given, [Masks() for _ in splits])
+    found = {"output": program.run_forward(given).clone()}
+    program.output_grad.normal_()
+    for call in program.backward:
+        call()
+    learnable = {f"gradient of input {at + 1}": (given[at], grad) for at, grad in program.input_grads.items()}
+    for key, weight in splits[-1].network.named_parameters():
+        learnable |= {f"gradient of {key}": (weight, weight.grad)} if weight.requires_grad else {}  # type: ignore[dict-item]
+    grads = torch.autograd.grad(output, [tensor for tensor, _ in learnable.values()], program.output_grad)
+    found |= {what: grad for what, (_, grad) in learnable.items()}
+    for (what, value), expected in zip(found.items(), (output, *grads), strict=True):
+        if value.shape != expected.shape or not torch.allclose(value, expected, rtol=1e-3, atol=1e-3):
+            raise GraphError(f"{name}: its rule gives another {what} than autograd{' in a stack' * (n_fits > 1)}.")
 
 
 def _check_copy(name: str, recipe: Recipe, twin: Recipe, inputs: list[torch.Tensor]) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from torchpipes.conformance.trials import as_new_data, copies, example_task
-from torchpipes.data.prediction import Prediction, PredictionClassif
+from torchpipes.conformance.trials import as_new_data, copies, example_task, naming_failure
+from torchpipes.data.prediction import Prediction, PredictionClassif, PredictionRegr
 from torchpipes.data.task import Task
-from torchpipes.errors import ParamError, TrainingError
+from torchpipes.errors import ParamError, SaveError, TrainingError
 from torchpipes.evaluation.resampling import resample
 from torchpipes.learners.conversion import to_learner
 from torchpipes.learners.learner import Learner
@@ -17,7 +17,7 @@ from torchpipes.saving.files import load, save
 
 
 def check_learner(learner: Any, task: Task | None = None, *, saves: bool = True) -> None:
-    """Raise a `torchpipes.Error` unless a learner is sound. It is trained four times, so give it few epochs.
+    """Raise a `torchpipes.Error` unless a learner is sound. It is trained a few times, so give it few epochs.
 
     A seed must fix its predictions, and training must start afresh and change neither parameters nor data. A row
     must get the same finite prediction with any other rows, and without the target. The learner must resample, and
@@ -46,26 +46,36 @@ def _check_on(untrained: Learner, task: Task, saves: bool) -> None:
         if not holds:
             raise TrainingError(f"{untrained.id}: {problem}")
 
-    before, learner = task.data(), untrained.clone().train(task)
-    expected = learner.predict(task)
+    before = task.data()
+    with naming_failure(untrained.id, "in training"):
+        learner = untrained.clone().train(task)
+    with naming_failure(untrained.id, "in prediction"):
+        expected = learner.predict(task)
+        require(all(np.isfinite(row).all() for row in expected.values), "it predicts values that are not finite.")
+        expected.to_frame()
     require(task.data().equals(before), "it changes the task that it is given.")
     require(repr(learner.untrained()) == repr(untrained), "training changes its parameters.")
     require(not learner.state.schema.nrow, "its state holds the training rows. Keep task.schema().")
-    require(isinstance(expected, Prediction), f"it must predict a Prediction, got a {type(expected).__name__}.")
-    require(len(expected.values) == len(expected) == task.nrow, "it must predict once for each row.")
-    require(all(np.isfinite(row).all() for row in expected.values), "it predicts values that are not finite.")
+    if isinstance(expected, PredictionRegr):
+        widths = (len(task.target_names), expected.task.output_dim)
+        require(expected.values.shape[1] in widths, "it must predict one column for each target.")
     if isinstance(expected, PredictionClassif):
         is_whole = expected.values.shape[1:] == (len(expected.task.classes),) and np.allclose(expected.values.sum(1), 1)
         require(is_whole, "it must give each class a probability, and those must sum to 1.")
+        # By chance, a barely trained model may fit the classes in another order, but not in the same one thrice.
+        others = (untrained.clone(seed=seed).train(task).predict(task) for seed in (2, 3))
+        is_mixed_up = (order := _better_order(expected)) and all(_better_order(one) == order for one in others)
+        require(not is_mixed_up, "its probabilities fit the classes in another order. Use that of task.class_names.")
 
     def require_same(found: Prediction, problem: str, positions: Any = range(task.nrow)) -> None:
         pairs = zip(found.values, (expected.values[position] for position in positions), strict=False)
         tolerance = 1e-4 * max(np.abs(row).max() for row in expected.values)
         is_same = all(np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=0, atol=tolerance) for a, b in pairs)
-        require(is_same and len(found.values) == len(positions), f"its predictions differ {problem}")
+        require(is_same, f"its predictions differ {problem}")
 
     for how, data, positions in as_new_data(task):
-        require_same(learner.predict_newdata(data), f"for a row that comes {how}.", positions)
+        with naming_failure(untrained.id, when := f"for a row that comes {how}"):
+            require_same(learner.predict_newdata(data), f"{when}.", positions)
     for twin in copies(untrained.id, learner):
         require_same(twin.predict(task), "in a copy.")
     again = untrained.clone().train(task.take(np.arange(task.nrow)[::-1][1:]))
@@ -74,5 +84,18 @@ def _check_on(untrained: Learner, task: Task, saves: bool) -> None:
     resample(task, untrained, "holdout", seed=1)
     if saves:
         with tempfile.TemporaryDirectory() as folder:
-            save(learner, path := Path(folder) / "learner.zip")
+            try:
+                save(learner, path := Path(folder) / "learner.zip")
+            except SaveError as error:
+                error.add_note("check_learner(..., saves=False) leaves saving out.")
+                raise
             require_same(load(path).predict(task), "after saving and loading.")
+
+
+def _better_order(prediction: Prediction) -> list[int] | None:
+    """The order of the columns under which far more responses would be right, if there is one."""
+    from scipy.optimize import linear_sum_assignment
+
+    counts = prediction.confusion.to_numpy()
+    classes, order = linear_sum_assignment(counts, maximize=True)
+    return order.tolist() if counts[classes, order].sum() - counts.trace() > 0.2 * counts.sum() else None

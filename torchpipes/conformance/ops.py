@@ -7,13 +7,14 @@ import pandas as pd
 import torch
 
 from torchpipes.conformance.layers import check_layers
-from torchpipes.conformance.trials import as_new_data, copies, example_task
+from torchpipes.conformance.trials import as_new_data, copies, example_task, naming_failure
 from torchpipes.data.lazy.convert import is_lazy_tensor, materialize
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskRegr
-from torchpipes.errors import DataError, GraphError
+from torchpipes.errors import GraphError, listing
 from torchpipes.graph.graph import Graph, GraphLike, as_graph
 from torchpipes.graph.torch_op import PipeOpTorch
+from torchpipes.pipeops.preprocessing.base import PipeOpPreprocess
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.randomness import seeded
@@ -55,24 +56,30 @@ def _task_for(graph: Graph) -> Task:
     is_regression = any(op.input_types[0] is TaskRegr for op in graph.pipeops.values())
     try:
         _trained(graph, task := example_task(is_regression))
-    except DataError:
+    except Exception:  # if the gaps are not the cause, it comes again
         return example_task(is_regression, has_gaps=False)
     return task
 
 
 def _check_preprocessing(name: str, untrained: Graph, task: Task) -> None:
     before = task.data()
-    graph, in_training = _trained(untrained, task)
+    with naming_failure(name, "in training"):
+        graph, in_training = _trained(untrained, task)
     if not isinstance(in_training, Task):
         raise GraphError(f"{name}: a preprocessing op gives a task, got a {type(in_training).__name__}.")
-    [predicted] = graph.predict(task)
+    _check_states(name, untrained, graph)
+    with naming_failure(name, "in prediction"):
+        [predicted] = graph.predict(task)
+        expected = _values(predicted)
     if not task.data().equals(before):
         raise GraphError(f"{name}: it changes the task that it is given. Return new columns.")
     if not np.array_equal(predicted.row_ids, task.row_ids):
         raise GraphError(f"{name}: in prediction it must keep every row, in the given order.")
     if list(predicted.feature_types.items()) != list(in_training.feature_types.items()):
         raise GraphError(f"{name}: it makes other features in prediction than in training.")
-    expected = _values(predicted)
+    emptied = [feature for feature, count in predicted.missings().items() if count == task.nrow]
+    if emptied and task.nrow not in task.missings().values():
+        raise GraphError(f"{name}: the feature {emptied[0]!r} has only missing values. Learn from column.present().")
 
     def require_same(found: Task, positions: Any, problem: str) -> None:
         for feature, values in _values(found).items():
@@ -82,11 +89,20 @@ def _check_preprocessing(name: str, untrained: Graph, task: Task) -> None:
             raise GraphError(f"{name}: the features differ {problem}")
 
     for how, data, positions in as_new_data(task):
-        fix = "Learn only in training, and match levels by value."
-        require_same(graph.predict(task.schema().conform(data))[0], positions, f"for a row that comes {how}. {fix}")
+        with naming_failure(name, when := f"for a row that comes {how}"):
+            require_same(graph.predict(task.schema().conform(data))[0], positions, f"{when}.")
     for twin in (*copies(name, graph), _trained(untrained, task)[0]):
         problem = "in a copy, or after training again under the same seed. Keep all that is learned in the state."
         require_same(twin.predict(task)[0], slice(None), problem)
+
+
+def _check_states(name: str, untrained: Graph, trained: Graph) -> None:
+    ops = [op for op in trained.pipeops.values() if isinstance(op, PipeOpPreprocess) and op.is_trained]
+    if ops and not any(op.state["features"] for op in ops):
+        raise GraphError(f"{name}: no feature of the task is of its kinds {listing(ops[0].kinds)}. Pass another task.")
+    for id, op in trained.pipeops.items():
+        if added := [key for key in vars(op).keys() - vars(untrained.pipeops[id]).keys() if not hasattr(type(op), key)]:
+            raise GraphError(f"{id}: training sets {listing(added)} on the op. Return what is learned from _fit.")
 
 
 def _trained(untrained: Graph, task: Task) -> tuple[Graph, Any]:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import cloudpickle
@@ -12,7 +13,7 @@ import pandas as pd
 from torchpipes.data.arrays import Array
 from torchpipes.data.task import Task
 from torchpipes.data.task_types import TaskClassif, TaskRegr
-from torchpipes.errors import GraphError
+from torchpipes.errors import Error, GraphError
 
 _N_ROWS = 60
 
@@ -25,11 +26,12 @@ def example_task(is_regression: bool, has_gaps: bool = True) -> Task:
             "size": random.lognormal(size=_N_ROWS),
             "count": random.integers(9, size=_N_ROWS),
             "colour": random.choice(["red", "green", "blue"], _N_ROWS),
+            "grade": pd.Categorical(random.choice(["B", "A", "C"], _N_ROWS), ["C", "B", "A"], ordered=True),
             "is_new": random.random(_N_ROWS) < 0.5,
             "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(999, size=_N_ROWS), "D"),
         }
     )
-    target = np.log(frame["size"]) + (frame["colour"] == "red") + random.normal(size=_N_ROWS)
+    target = np.log(frame["size"]) + (frame["colour"] == "red") + random.normal(0, 0.2, _N_ROWS)
     if has_gaps:
         frame.loc[::7, ["size", "colour"]] = None
     if is_regression:
@@ -38,14 +40,30 @@ def example_task(is_regression: bool, has_gaps: bool = True) -> Task:
 
 
 def as_new_data(task: Task) -> Iterator[tuple[str, pd.DataFrame, Array]]:
-    """Ways to give some of a task's rows that must not change their results: a description, a table, the positions."""
-    features, every = task.data(cols=task.feature_names), np.arange(task.nrow)
-    yield "without the target", features, every
-    yield "with the columns in another order", features.iloc[:, ::-1], every
-    for how, positions in (("among other rows", every[::-2]), ("alone", every[-1:])):
-        some = features.take(positions)
-        names = [name for name, column in task.columns.items() if column.kind == "factor"]
+    """Ways to give a task's rows that must not change their results.
+
+    Each is a description, a table, and the positions in the task of its first rows.
+    """
+    table, every = task.data(), np.arange(task.nrow)
+    names = [name for name, column in task.columns.items() if column.kind == "factor"]
+    yield "in a new table. Levels have other codes there, so match them by value", table.iloc[:, ::-1], every
+    yield "without the target", table[task.feature_names], every
+    for how, positions in (("among other rows. Learn only in training", every[::-2]), ("alone", every[-1:])):
+        some = table.take(positions)
         yield how, some.assign(**{name: some[name].cat.remove_unused_categories() for name in names}), positions
+    if names := [name for name in names if all(isinstance(level, str) for level in task.columns[name].levels)]:
+        yield "beside a row with a new level", pd.concat([table, table[:1].assign(**dict.fromkeys(names, "?"))]), every
+
+
+@contextmanager
+def naming_failure(name: str, when: str) -> Iterator[None]:
+    """Turn any exception of a user's code into one that says which check it failed."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise GraphError(f"{name}: it fails {when}. {type(error).__name__}: {error}") from error
 
 
 def copies(name: str, original: Any) -> list[Any]:

@@ -124,8 +124,11 @@ class Prediction:
 class PredictionRegr(Prediction):
     """Predicted numbers, in the target's units.
 
+    Args:
+        task: The task whose rows were predicted.
+        values: One row for each of the task's, and one column for each target. A vector is one column.
+
     Attributes:
-        values: An array of the shape `(rows, targets)`.
         response, truth: A Series, or a DataFrame for several targets.
 
     Example:
@@ -136,6 +139,10 @@ class PredictionRegr(Prediction):
         0    2.0       2.5
         1    5.0       3.0
     """
+
+    def __init__(self, task: Task, values: Any) -> None:
+        values = values.to_numpy() if isinstance(values, pd.Series | pd.DataFrame) else values
+        super().__init__(task, values[:, None] if values.ndim == 1 else values)
 
     @property
     def response(self) -> Any:

@@ -275,6 +275,10 @@ class Task:
         """The task with its rows and target alone, so that the features' memory can be freed."""
         return self._with(_columns={}, _inputs={}, _frame=None)
 
+    def without_target(self) -> Self:
+        """The task as new data, whose target is unknown."""
+        return self._with(_truth=None)
+
     def with_input(self, id: str, network_input: Input) -> Self:
         """The task with a note of what an ingress op took from it."""
         return self._with(_inputs={**self._inputs, id: network_input})

@@ -14,6 +14,7 @@ from torchpipes.data.arrays import MISSING, Array
 from torchpipes.data.column import Codebook
 from torchpipes.data.frames import with_declared_levels
 from torchpipes.data.labels import canonical, unified
+from torchpipes.data.prediction import Prediction
 from torchpipes.data.reading import read_numbers
 from torchpipes.data.task import RowIds, Task
 from torchpipes.data.text import refuse_variant_spellings
@@ -223,6 +224,12 @@ class TaskRegr(Task):
                 raise DataError(f"The target's transformation is not finite for the value {target[~finite][0]}.")
             target = transformed
         return torch.from_numpy(target)
+
+    def prediction(self, output: torch.Tensor) -> Prediction:
+        prediction = super().prediction(output)
+        for inverse in self.target_inverses:
+            prediction.values = np.asarray(inverse(prediction.values)).reshape(prediction.values.shape)
+        return prediction
 
     def _check_target(self, truth: pd.DataFrame) -> pd.DataFrame:
         return _like(truth, numeric_truth(truth))

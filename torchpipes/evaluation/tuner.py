@@ -1,8 +1,9 @@
 """A learner that tunes itself."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import pandas as pd
 import pydantic
 
 from torchpipes import params
@@ -17,6 +18,9 @@ from torchpipes.learners.learner import Learner
 from torchpipes.learners.network import NetworkLearner
 from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.registry.lookups import rsmp
+
+if TYPE_CHECKING:
+    from torchpipes.figures import Figure
 
 
 class _Tuned(NamedTuple):
@@ -39,6 +43,7 @@ class AutoTuner(Learner):
     """Tunes on its training rows, and then trains on all of them. It keeps `tuning_result` and `learner`."""
 
     State = _Tuned
+    takes_weights = True  # the inner learner decides
     state: _Tuned
 
     class Config(SearchOptions, _Tuner):  # pydantic puts the last base's fields first
@@ -53,6 +58,15 @@ class AutoTuner(Learner):
     def learner(self) -> Learner:
         """The learner that was trained with the best values."""
         return self.state.learner
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """That of `learner`."""
+        return self.learner.history
+
+    def plot_history(self) -> "Figure":
+        """That of `learner`."""
+        return self.learner.plot_history()
 
     @property
     def task_types(self) -> tuple[str, ...] | None:
@@ -80,10 +94,7 @@ class AutoTuner(Learner):
             learner.param_set["seed"] = seed
         return _Tuned(result, learner.train(task))
 
-    def _read(self, data: Any) -> Any:
-        return data
-
-    def _predict(self, data: Any) -> Prediction:
+    def _predict_data(self, data: Any) -> Prediction:
         return self.learner.predict_newdata(data)
 
 

@@ -33,7 +33,7 @@ def export_program(learner: Learner) -> torch.export.ExportedProgram:
         torch.Size([7, 3])
     """
     if len(networks := networks_of(learner)) != 1:
-        raise ExportError(f"{learner.id} is not one network. A bag's members are, and export_onnx takes a whole bag.")
+        raise ExportError(f"{learner.id} is not one network. export_onnx also takes a bag of networks.")
     return traced(networks[0].network, example_inputs(networks[0]), networks[0].id)
 
 

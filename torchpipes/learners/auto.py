@@ -92,7 +92,10 @@ class Auto(Bagging):
         splits = _splits(task, member, self.param_vals.n_members or (8 if task.nrow < 100_000 else 4), seed)
         requests = requests_for(member, task, splits, seed)
         bag = Bag.of(task, self._trained_until(start + limit, requests) if limit else self._trained_members(requests))
-        return _calibrated(bag, task, splits) if self.param_set.get_values().get("calibrate") else bag
+        has_usual_output = bag.members[0].model.decoder.output is None
+        return (
+            _calibrated(bag, task, splits) if has_usual_output and self.param_set.get_values().get("calibrate") else bag
+        )
 
     def _member_for(self, task: Task) -> Learner:
         given = dict(self._member.param_set.values)

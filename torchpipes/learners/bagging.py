@@ -56,6 +56,7 @@ class Bagging(Learner):
 
     Params: ClassVar[type[params.Params]] = params.Params
     State = Bag
+    takes_weights = True  # the inner learner decides
     state: Bag
 
     class Config(params.Params):
@@ -152,10 +153,7 @@ class Bagging(Learner):
                 raise fit.error
         return fits
 
-    def _read(self, data: Any) -> Any:
-        return data
-
-    def _predict(self, data: Any) -> Prediction:
+    def _predict_data(self, data: Any) -> Prediction:
         bag = self.state
         first, *others = bag.members
         prediction = first.predict_newdata(data)

@@ -17,11 +17,11 @@ class Estimator(Protocol):
     def get_params(self) -> dict[str, Any]: ...
 
 
-def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Learner:
+def as_learner(graph: GraphLike | Learner | type[Learner] | Estimator, **arguments: Any) -> Learner:
     """A learner from a copy of a graph, of a scikit-learn estimator, or of another learner.
 
     Args:
-        graph: A graph that ends in a model op, an estimator, or a learner.
+        graph: A graph that ends in a model op, an estimator, or a learner or its class.
         arguments: `id` and parameter values. A graph without such ops also takes `loss`, `optimizer` and `callbacks`.
             An estimator takes `preprocess`: a graph, None, or "auto" for `ppl("robustify")` where a table needs it.
 
@@ -33,6 +33,8 @@ def as_learner(graph: GraphLike | Learner | Estimator, **arguments: Any) -> Lear
         >>> tp.as_learner(graph, epochs=1).train(tp.tsk("iris")).network.head
         Linear(in_features=4, out_features=3, bias=True)
     """
+    if isinstance(graph, type) and issubclass(graph, Learner):
+        return graph(**arguments)
     if isinstance(graph, Learner):
         return graph.clone(**arguments)
     if isinstance(graph, Estimator):

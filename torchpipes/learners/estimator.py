@@ -53,6 +53,8 @@ def _preprocessing(given: Any) -> Any:
 class SklearnLearner(Learner):
     """A scikit-learn classifier or regressor. Its parameters are the learner's; `estimator` is the fitted copy."""
 
+    takes_weights = True  # `_weights` asks the estimator
+
     class Config(params.Params):
         estimator: Annotated[Any, pydantic.AfterValidator(_unfitted)]
         preprocess: Annotated[Graph | Literal["auto"] | None, pydantic.BeforeValidator(_preprocessing)] = "auto"

@@ -13,7 +13,7 @@ from torchpipes.data.prediction import Prediction
 from torchpipes.data.splits import Split
 from torchpipes.data.task import RowIds, Task, require_task
 from torchpipes.data.unknown_labels import unknown_labels
-from torchpipes.errors import DataError, ExportError, NotTrainedError, ParamError, listing
+from torchpipes.errors import DataError, ExportError, NotTrainedError, ParamError, TrainingError, listing
 from torchpipes.outputs.onnx import OnnxGraph
 from torchpipes.params.schema import format_values
 from torchpipes.params.tuning import TuneToken, refuse_tokens
@@ -72,6 +72,7 @@ class Learner(params.Configurable):
 
     Params: ClassVar[type[params.Params]] = SeedParams
     State: ClassVar[type[Any]]
+    takes_weights: ClassVar[bool] = False  # `_fit` heeds `task.weights`; otherwise a task with weights is refused
     _state: Any = None
     _trained_with: Mapping[str, Any] = {}  # the values that matter only in training, as they were then
 
@@ -79,7 +80,7 @@ class Learner(params.Configurable):
         """The `State` after training on all rows of the task. It must hold none of them."""
         raise NotImplementedError(f"{type(self).__name__} must define _fit.")
 
-    def _predict(self, task: Any) -> Prediction:
+    def _predict(self, task: Task) -> Prediction:
         """The prediction for new rows, which have been read with the training task's features and classes."""
         raise NotImplementedError(f"{type(self).__name__} must define _predict.")
 
@@ -139,7 +140,7 @@ class Learner(params.Configurable):
     def predict_newdata(self, data: Any) -> Prediction:
         """Predict for a table. Columns are matched by name and levels by value; others are ignored."""
         with unknown_labels(warn=True):
-            return self._predict(self._read(data))
+            return self._predict_data(data)
 
     def untrained(self) -> Self:
         """A copy without the model."""
@@ -239,6 +240,8 @@ class Learner(params.Configurable):
     def _prepare(self, task: Task) -> tuple[Job | None, Finish]:
         if self.task_types is not None and task.task_type not in self.task_types:
             raise DataError(f"{self.id} is not for {task.task_type!r} tasks such as {task.id!r}.")
+        if task.weights is not None and not self.takes_weights:
+            raise DataError(f"The task has row weights, but {self.id} does not set takes_weights to say it uses them.")
 
         def finish(_: None) -> Any:
             with unknown_labels(warn=False):
@@ -250,11 +253,15 @@ class Learner(params.Configurable):
         """The task with the features that this learner trains on."""
         return task
 
-    def _read(self, data: Any) -> Any:
-        """What `_predict` gets. A learner that only asks other learners passes the data on as they are."""
-        if not (task := self.state.schema.conform(data)).nrow:
+    def _predict_data(self, data: Any) -> Prediction:
+        """`_predict` never sees the target, so it cannot leak. A learner that asks others overrides this instead."""
+        task = self.state.schema.conform(data)
+        if not task.nrow:
             raise DataError("The data have no rows to predict.")
-        return task
+        prediction = self._predict(task.without_target())
+        if not isinstance(prediction, Prediction) or len(prediction.values) != task.nrow:
+            raise TrainingError(f"{self.id}: _predict must return a Prediction with values for each row.")
+        return prediction.with_values(task.without_features(), prediction.values)
 
     def _describe_model(self) -> list[str]:
         """Lines for printing the trained learner."""

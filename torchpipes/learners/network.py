@@ -78,6 +78,7 @@ class NetworkLearner(Learner):
 
     Params: ClassVar[type[params.Params]] = params.Params
     State = Trained
+    takes_weights = True
     state: Trained
 
     @property
@@ -180,8 +181,8 @@ class NetworkLearner(Learner):
 
         return replace(job, checkpoint=checkpoint), finish
 
-    def _predict(self, task: Task) -> Prediction:
-        prediction: Prediction = self.state.graph.predict(task)[0]
+    def _predict_data(self, data: Any) -> Prediction:
+        prediction: Prediction = self.state.graph.predict(self.state.schema.conform(data))[0]
         return prediction
 
     def plot_history(self) -> Figure:
@@ -279,8 +280,8 @@ def training_slots(graph: Graph) -> Iterator[tuple[str, Slot]]:
 
 def _with_output(task: Task, graph: Graph) -> Task:
     """The task with the output that the graph's loss trains: the head needs its width before that op is reached."""
-    chosen = {op.part.output_for(task) for op in graph.pipeops.values() if isinstance(op, SetLoss)}
-    return task.with_output(chosen.pop()) if len(chosen) == 1 else task
+    chosen = [op.part.output_for(task) for op in graph.pipeops.values() if isinstance(op, SetLoss)]
+    return task.with_output(chosen[0]) if len(chosen) == 1 else task
 
 
 def _split(task: Task, settings: params.ParamVals, seed: int, joins_copies: bool) -> tuple[Task, Task | None]:

@@ -44,7 +44,7 @@ class Logits(Output):
         return F.binary_cross_entropy_with_logits(logits, _smoothed(target, label_smoothing, 2), reduction=reduction)
 
     def cross_entropy_gradient(self, task: Task, label_smoothing: float) -> Gradient:
-        return Gradient(self._less_target, lambda target: _smoothed(target, label_smoothing, 2))
+        return Gradient(self._less_target, lambda target: _smoothed(target, label_smoothing, 2), stacks=True)
 
     def _less_target(self, logits: Tensor, target: Tensor) -> Tensor:
         return self.probabilities(logits).sub_(target)
@@ -186,7 +186,7 @@ class Multiclass(_OneClassARow):
             shares = target if target.is_floating_point() else F.one_hot(target, n_classes).float()
             return _smoothed(shares, label_smoothing, n_classes)
 
-        return Gradient(self._less_target, as_probabilities, has_one_term_a_row=True)
+        return Gradient(self._less_target, as_probabilities, has_one_term_a_row=True, stacks=True)
 
     def base_logits(self, base_rates: Array) -> Array:
         return np.asarray(np.log(base_rates / base_rates.mean()))

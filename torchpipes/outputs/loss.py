@@ -22,12 +22,18 @@ class Gradient(NamedTuple):
         of: From the output and the encoded target to a new tensor of the output's shape.
         encode: Prepares the target for `of`. It is applied to many batches at once.
         has_one_term_a_row: The loss is a mean over rows, and not over all values of the output.
+        stacks: Neither it nor the loss depends on the training rows, so one fit's can serve a whole stack.
     """
 
     of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     encode: Callable[[torch.Tensor], torch.Tensor] = lambda target: target
     has_one_term_a_row: bool = False
+    stacks: bool = False
     n_members: int = 1  # along axis 1 of the output
+
+    def n_terms(self, output: torch.Tensor) -> int:
+        """The number of terms in one member's loss."""
+        return len(output) if self.has_one_term_a_row else output.numel() // self.n_members
 
 
 class TorchLoss(params.Configurable):

@@ -30,14 +30,12 @@ class Numbers(Output):
         return len(task.target_names)
 
     def prediction(self, task: Task, output: Tensor) -> Prediction:
-        values = output.double().numpy()
-        for inverse in task.target_inverses:
-            values = np.asarray(inverse(values)).reshape(values.shape)
-        return PredictionRegr(task, values)
+        return PredictionRegr(task, output.double().numpy())
 
     def to_onnx(self, graph: OnnxGraph, task: Task, values: str, threshold: float | None) -> Ports:
         graph.node("Identity", values, name="response")
-        return {"response": (np.float64, [task.output_dim])}
+        is_usual = task.output_dim == len(task.target_names)  # a wider output may keep any number of its values
+        return {"response": (np.float64, [task.output_dim if is_usual else None])}
 
 
 @output_kinds.builtin
@@ -66,7 +64,7 @@ class _OnErrors(BuiltinLoss):
     def gradient(self, task: Task) -> Gradient | None:
         if not {"function", "_derivative"} <= vars(type(self)).keys():  # a subclass may have changed one of them
             return None
-        return Gradient(lambda output, target: self._derivative(output.sub(target)))
+        return Gradient(lambda output, target: self._derivative(output.sub(target)), stacks=True)
 
     def _derivative(self, errors: Tensor) -> Tensor:
         """It may overwrite `errors`."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-Ports = Mapping[str, tuple[Any, Sequence[int]]]  # by name: the dtype, and the sizes after the batch
+Ports = Mapping[str, tuple[Any, Sequence[int | None]]]  # by name: the dtype, and the sizes after the batch
 
 
 class OnnxGraph(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
@@ -15,9 +14,8 @@ from torchpipes.registry.lookups import output_kinds
 
 
 @output_kinds.builtin
-@dataclass(frozen=True)
 class Output:
-    """What a network's output means. It holds no weights and nothing learned; its fields, if any, are settings.
+    """What a network's output means. It holds no weights and nothing learned; its attributes, if any, are settings.
 
     This base is the output of a user's own kind of task, which says itself how wide it is and what it predicts.
 
@@ -55,4 +53,4 @@ class Output:
 
     def to_onnx(self, graph: OnnxGraph, task: Task, values: str, threshold: float | None) -> Ports:
         """Add the outputs of an ONNX model, from a prediction's `values`."""
-        raise ExportError(f"Predictions for {task.task_type!r} tasks have no ONNX form. Use export_program.")
+        raise ExportError(f"The output {self.default_id!r} of {task.id!r} has no ONNX form. Use export_program.")

@@ -158,6 +158,8 @@ class PipeOpTorchModel(PipeOp):
         task.check_trainable()
         require_features_taken(inputs)
         task = task.with_output(loss.output_for(task))
+        if settings.get("calibrate") and loss.output_for(task) is not None:
+            raise ParamError(f"The output that {loss.id} trains cannot be calibrated. Set calibrate=False.")
         last, shape = descriptor.source.layer.op, descriptor.source.shape
         has_members = last is not None and last.gives == "members"
         check_output_shape(shape, task, has_members)

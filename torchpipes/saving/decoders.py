@@ -17,8 +17,7 @@ def _describe(decoder: Decoder) -> Fields:
         return {**fields, "reads": "probabilities" if reads_probabilities else None}
     if output.default_id not in output_kinds or output_kinds[output.default_id] is not type(output):
         raise SaveError(f"The output {type(output).__name__} needs a default_id of its own among the output_kinds.")
-    settings = record_fields(output)
-    return {**fields, "reads": output.default_id, **({"settings": settings} if settings else {})}
+    return {**fields, "reads": output.default_id, **({"settings": vars(output)} if vars(output) else {})}
 
 
 def _restore(reads: str | None = None, settings: Fields | None = None, **fields: Any) -> Decoder:

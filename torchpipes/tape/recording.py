@@ -59,8 +59,9 @@ def _record_each(tape: Tape, layers: Sequence[nn.Module], xs: Sequence[Tensor]) 
 def _keeps_rows_apart(layer: nn.Module, xs: Sequence[Tensor]) -> bool:
     """Whether one fit's layer can stand for all: it has no state, and does not work along axis 0."""
     axis = getattr(layer, "dim", getattr(layer, "start_dim", 1))
+    has_state = bool([*layer.parameters(), *layer.buffers()])
     has_rows = xs[0].ndim > 1 and all(len(x) == len(xs[0]) for x in xs)
-    return has_rows and axis % xs[0].ndim > 0 and not layer.state_dict() and not isinstance(layer, nn.LayerNorm)
+    return has_rows and axis % xs[0].ndim > 0 and not has_state and not isinstance(layer, nn.LayerNorm)
 
 
 class _StackedMasks:

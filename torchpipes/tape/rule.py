@@ -48,7 +48,8 @@ def detached[Layer: nn.Module](layers: Sequence[Layer], stacked: bool = False) -
             tensors[name].grad = join([one.grad for one in weights])
     for name, _ in first.named_buffers(recurse=False, remove_duplicate=False):
         buffers = [layer.get_buffer(name) for layer in layers]
-        tensors[name] = torch.stack(buffers) if len(layers) > 1 else join(buffers)
+        with torch.inference_mode(len(layers) > 1):  # a stack has copies, so writing to them must fail
+            tensors[name] = torch.stack(buffers) if len(layers) > 1 else join(buffers)
     if not tensors:  # the layer itself, so that a dropout's rule sees later changes of its rate
         return first
     twin = copy.copy(first)

@@ -133,7 +133,7 @@ def _run_epochs(fits: Sequence[_Fit]) -> None:
     try:
         for fit in fits:
             fit.begin()
-            fit.description = f"stacked: {len(fits)} members" if len(fits) > 1 else ""
+            fit.description = f"stacked: {len(fits)} fits" if len(fits) > 1 else ""
         while active := [fit for fit in fits if fit.goes_on]:
             steps: list[Any] = [fit.step for fit in active]
             updates = [_begin_epoch(fit.ctx) for fit in active]

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 
 from torchpipes.errors import DataError, TrainingError, advice
+from torchpipes.origins import is_ours
 from torchpipes.outputs.classes import Logits
 from torchpipes.outputs.decoder import Decoder
 from torchpipes.outputs.last_layer import Gives
-from torchpipes.outputs.loss import LossFunction
-from torchpipes.outputs.members import MemberLoss
+from torchpipes.outputs.loss import Gradient, LossFunction
+from torchpipes.outputs.members import MemberLoss, of_one_member
 from torchpipes.outputs.target_scaling import LossAdapter, Regression, with_target_scaling
 from torchpipes.runtime.hardware import WorkMeter, predict_batch_size, threads_for
 from torchpipes.runtime.modules import main_output
 from torchpipes.runtime.processes import share_a_fit
-from torchpipes.training.checks.preflight import check_loss, trial_output
+from torchpipes.training.checks.preflight import check_gradient, check_loss, trial_output
 from torchpipes.training.checks.repeatability import check_repeatable
 from torchpipes.training.job import Batch, Examples, Job
 from torchpipes.training.settings import batch_size_for
@@ -43,6 +44,7 @@ class Plan:
     train: Examples
     valid: Examples | None
     loss_fn: LossFunction
+    gradient: Gradient | None
     sums_rows: bool
     parameters: dict[str, torch.nn.Parameter]
     batch_size_predict: int
@@ -91,13 +93,16 @@ def plan_fit(job: Job, network: torch.nn.Module, device: torch.device) -> Plan:
         raise TrainingError(f"The network has no weights to train. Add a layer such as {layer}.")
     batch = train.batch(torch.arange(n_rows, device=device))
     check_loss(job, loss_fn, output, batch)
+    gradient = None if adapt_loss else job.loss.gradient(task)  # it knows nothing of what goes around the loss
+    if gradient and not is_ours(of_one_member(job.loss)):
+        check_gradient(job, gradient, output, batch.y)
 
     batch_size = batch_size_for(settings, len(train))
     widest = max(meter.largest // n_rows, *(one[0].numel() for one in batch.x))
     may_grow = train.reader is not None and train.reader.has_open_sizes  # beyond those of the trial
     work = max(meter.work // n_rows, sum(weight.numel() for weight in parameters.values())) * batch_size
     return Plan(
-        *(job, device, decoder, train, valid, loss_fn, job.loss.sums_rows, parameters),
+        *(job, device, decoder, train, valid, loss_fn, gradient, job.loss.sums_rows, parameters),
         batch_size_predict=settings.batch_size_predict
         or (batch_size if may_grow else predict_batch_size(widest, batch_size)),
         outputs_per_row=main_output(output).shape[1:].numel(),

@@ -24,7 +24,8 @@ def plot_history(fits: Sequence[FittedNetwork]) -> Figure:
                 if f"{part}.{score}" in history:
                     curve = history[f"{part}.{score}"].dropna()
                     axes.plot(curve, label=part, color=colour, alpha=alpha, marker="." if len(curve) < 30 else None)
-            if fit.best_epoch is not None:
-                axes.axvline(fit.best_epoch, color=GREY, alpha=alpha, linestyle=":", label="best epoch")
+            if fit.best_epoch is not None and f"valid.{score}" in history:
+                best = history[f"valid.{score}"][fit.best_epoch]
+                axes.plot(fit.best_epoch, best, "o", color=GREY, fillstyle="none", markersize=9, label="best epoch")
         axes.legend(handles=list({line.get_label(): line for line in axes.lines}.values()))
     return figure

@@ -16,6 +16,7 @@ from torchpipes.training.settings import batch_size_for
 from torchpipes.training.steps.choice import against_stacking
 
 _SHARED_SETTINGS = ("device", "step", "compile", "precision", "accumulate", "sampler", "batch_sampler")
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _MAX_FITS = 32
 _MAX_WORK = 8_000_000  # multiplications in a fit's forward pass; with more, one model fills a core
 _MAX_BYTES = 2**29  # of all fits' rows, which a stack copies once
@@ -47,11 +48,13 @@ def stack_key(job: Job) -> Hashable:
     return tuple(parts)
 
 
-def _settings_of(layer: torch.nn.Module) -> str:
+def _settings_of(layer: torch.nn.Module) -> Hashable:
     """A rule reads the first fit's settings for a whole stack, except for a dropout's rate."""
     if is_from_torch(layer) or not rule_for(layer):
         return "" if type(layer) is torch.nn.Dropout else layer.extra_repr()
-    return repr({name: value for name, value in vars(layer).items() if not name.startswith("_")})
+    own = {name: value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE}
+    has_hidden_values = any(isinstance(value, torch.Tensor) for value in own.values())  # as all on the meta device
+    return object() if has_hidden_values else repr(own)
 
 
 @torch_defaults()

@@ -70,6 +70,6 @@ def assert_same_member(first, second):
 def assert_stack_equals_single_fits(jobs):
     assert len({stack_key(one) for one in jobs}) == 1
     for one, member in zip(jobs, stacked := run_jobs(jobs), strict=True):
-        assert member.step == f"stacked: {len(jobs)} members"
+        assert member.step == f"stacked: {len(jobs)} fits"
         assert_same_member(member, *run_jobs([one]))
     return stacked

@@ -54,7 +54,7 @@ def test_a_member_that_diverges_harms_no_other():
     results = run_jobs(jobs)
     assert isinstance(results[1], tp.TrainingError)
     for position in (0, 2):
-        assert results[position].step == "stacked: 3 members"
+        assert results[position].step == "stacked: 3 fits"
         assert_same_member(results[position], *run_jobs([jobs[position]]))
 
 

@@ -23,7 +23,7 @@ _MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 def write_onnx(learner: Learner, path: Path) -> None:
     """See `export_onnx`."""
     if not (networks := networks_of(learner)):
-        raise ExportError(f"{learner.id} is not made of networks. For scikit-learn's estimators, see skl2onnx.")
+        raise ExportError(f"{learner.id} is not made of networks, which alone can be exported. Use save.")
     size = sum(tensor.nbytes for one in networks for tensor in one.network.state_dict().values())
     if size > _MAX_BYTES:
         raise ExportError(f"The weights take {size:,} bytes, and one ONNX file holds 2 GB. Use export_program.")

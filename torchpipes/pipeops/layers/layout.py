@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 from torchpipes import params
 from torchpipes.errors import ShapeError
 from torchpipes.graph.torch_op import PipeOpTorch, ShapesOut
+from torchpipes.outputs.last_layer import Gives
 from torchpipes.params import ParamVals
 from torchpipes.pipeops.layers.base import Axes, Method, OptionalTask, builtin, distinct_axes
 from torchpipes.shapes import Shape, Shapes, Size, assert_ndim, common_size, reshape_output_shape, valid_axis
@@ -216,3 +217,6 @@ class Cast(PipeOpTorch):
 
     def _make_module(self, shapes_in: Shapes, param_vals: ParamVals, task: OptionalTask) -> torch.nn.Module:
         return Method("to", param_vals.dtype)
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        return of_inputs[0]

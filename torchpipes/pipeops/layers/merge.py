@@ -107,7 +107,9 @@ class MergeSum(_Elementwise):
     default_id, module_generator = "nn_merge_sum", Sum
 
     def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
-        return None if None in of_inputs else "any_value" if set(of_inputs) == {"any_value"} else "other"
+        if len(of_inputs) == 1 or set(of_inputs) == {"any_value"}:
+            return of_inputs[0]
+        return None if None in of_inputs else "other"
 
 
 @builtin
@@ -115,6 +117,9 @@ class MergeProduct(_Elementwise):
     """The product of the inputs. They need the same number of axes, and a known size of 1 stretches."""
 
     default_id, module_generator = "nn_merge_prod", Product
+
+    def _gives(self, of_inputs: Sequence[Gives | None], param_vals: ParamVals) -> Gives | None:
+        return of_inputs[0] if len(of_inputs) == 1 else "other"
 
 
 def _equal_sizes(shapes: Shapes, but_sum: int | None = None) -> list[Size]:

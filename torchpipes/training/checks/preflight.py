@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torchpipes.errors import DataError, GraphError, ParamError, ShapeError, TrainingError
 from torchpipes.outputs.classes import Binary
 from torchpipes.outputs.last_layer import Gives, probed
-from torchpipes.outputs.loss import BuiltinLoss, LossFunction
+from torchpipes.outputs.loss import BuiltinLoss, Gradient, LossFunction
 from torchpipes.outputs.members import MemberLoss
 from torchpipes.outputs.shape import aligned, check_output_shape
 from torchpipes.runtime.modules import main_output
@@ -98,6 +98,21 @@ def check_loss(job: Job, loss_fn: LossFunction, output: Any, batch: Batch) -> No
         raise TrainingError(
             f"The loss {job.loss.id} does not change with the output. A binary task has one logit and a target "
             'of 0 or 1: use t_loss("cross_entropy") or torch.nn.BCEWithLogitsLoss.'
+        )
+
+
+def check_gradient(job: Job, gradient: Gradient, output: torch.Tensor, target: torch.Tensor) -> None:
+    """Raise unless a user's hand-written gradient is autograd's."""
+    leaf = output.detach().clone().requires_grad_()
+    with seeded(0, leaf.device):
+        loss = job.loss.generate(job.train.task)(leaf, target)
+    [expected] = torch.autograd.grad(loss.sum() if job.loss.sums_rows else loss.mean(), leaf)
+    n_terms = 1 if job.loss.sums_rows else gradient.n_terms(leaf)
+    found = gradient.of(leaf.detach(), gradient.encode(target)) / (n_terms * gradient.n_members)
+    if found.shape != expected.shape or not torch.allclose(found, expected, 1e-3, 1e-4 * expected.abs().max().item()):
+        raise TrainingError(
+            f"The gradient of the loss {job.loss.id} is not the one that autograd finds. If the loss has one term "
+            "for each row, and not for each value of the output, pass has_one_term_a_row=True."
         )
 
 

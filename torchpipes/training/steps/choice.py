@@ -59,4 +59,6 @@ def against_stacking(ctx: Context) -> str:
     step.release()
     if not shortcuts.replays:
         return "the last layer, the loss or a setting needs autograd"
+    if not shortcuts.gradient.stacks:
+        return "the loss may depend on the training rows"
     return "" if shortcuts.adam else "only Adam and AdamW stack"

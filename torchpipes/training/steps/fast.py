@@ -38,7 +38,7 @@ class FastStep(PlainStep):
         self._stale_in_a_row = 0
         settings, data = ctx.settings, ctx.plan.train
         is_simple = settings.accumulate == 1 and not settings.batch_sampler and settings.precision == "float32"
-        self._gradient = ctx.plan.job.loss.gradient(ctx.task_train) if is_simple and not self._needs_closure else None
+        self._gradient = ctx.plan.gradient if is_simple and not self._needs_closure else None
         per_row = sum(tensor.shape[1:].numel() for tensor in data.inputs) + ctx.plan.outputs_per_row
         per_batch = ctx.batches.batch_size * per_row
         self.steps_at_once = min(_MAX_VALUES_AT_ONCE // max(per_batch, 1) + 1, _MAX_STEPS_AT_ONCE)

@@ -104,9 +104,8 @@ class Shortcuts:
         fits, task = [self, *others], self.ctx.task_train
         program = Program([fit.split for fit in fits], tail_inputs, [fit._masks for fit in fits])
         program.output, program.output_grad = aligned(program.output, task), aligned(program.output_grad, task)
-        k = self.gradient.n_members
-        n_terms = len(program.output) if self.gradient.has_one_term_a_row else program.output.numel() // k
-        return program, program.output.new_tensor(self.ctx.plan.share_of(1, n_terms // len(fits)) / k)
+        share = self.ctx.plan.share_of(1, self.gradient.n_terms(program.output) // len(fits))
+        return program, program.output.new_tensor(share / self.gradient.n_members)
 
     def run(
         self,
