@@ -40,6 +40,11 @@ def on_prob(metric, label=None, **options):
     return score
 
 
+def macro_specificity(truth, response, sample_weight):
+    tables = metrics.multilabel_confusion_matrix(truth, response, sample_weight=sample_weight)
+    return np.mean(tables[:, 0, 0] / tables[:, 0].sum(1))
+
+
 BUILTIN = [
     *(
         case
@@ -48,6 +53,7 @@ BUILTIN = [
             (kind, "classif.ce", on_response(metrics.zero_one_loss)),
             (kind, "classif.acc", on_response(metrics.accuracy_score)),
             (kind, "classif.bacc", on_response(metrics.balanced_accuracy_score)),
+            (kind, "classif.mcc", on_response(metrics.matthews_corrcoef)),
             (kind, "classif.logloss", on_prob(metrics.log_loss)),
             (kind, "classif.f1", on_response(metrics.f1_score, **options)),
             (kind, "classif.fbeta", on_response(metrics.f1_score, **options)),
@@ -57,6 +63,10 @@ BUILTIN = [
     ),
     ("binary", "classif.auc", on_prob(metrics.roc_auc_score, "yes")),
     ("multiclass", "classif.auc", on_prob(metrics.roc_auc_score, multi_class="ovr")),
+    ("binary", "classif.prauc", on_prob(metrics.average_precision_score, "yes")),
+    ("multiclass", "classif.prauc", on_prob(metrics.average_precision_score)),
+    ("binary", "classif.specificity", on_response(metrics.recall_score, pos_label="no")),
+    ("multiclass", "classif.specificity", on_response(macro_specificity)),
     ("binary", "classif.brier", on_prob(metrics.brier_score_loss, "yes")),
     ("multiclass", "classif.brier", on_prob(metrics.brier_score_loss)),
     *(

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
-import pydantic
 import torch
 
 from torchpipes import params
 from torchpipes.data.column import ALL
 from torchpipes.errors import DataError, ParamError, ignoring_warnings, listing
 from torchpipes.params.signature import named_arguments, signature_of
-from torchpipes.registry.lookups import mlr_measures, msr
+from torchpipes.registry.lookups import msr
 
 if TYPE_CHECKING:
     from torchpipes.data.prediction import Prediction
@@ -107,7 +106,7 @@ class MetricMeasure(Measure):
                 )
 
     def is_undefined_on(self, task: Task) -> bool:
-        return self._module.startswith("sklearn.") and _gives_nan(self, task)
+        return self._module.startswith("sklearn.") and gives_nan(self, task)
 
     def _default_id(self) -> str:
         return str(getattr(self._function, "__name__", "metric")).strip("<>")
@@ -120,7 +119,7 @@ class MetricMeasure(Measure):
                 raise ParamError(f"{self.id} takes numbers, but the classes are labels such as {str(response[0])!r}.")
             return float(metric(truth.astype(float), response.astype(float), **_weights(metric, prediction)))
         if self._module.startswith("sklearn."):
-            return _apply_sklearn(metric, prediction, self.predict_type)
+            return apply_sklearn(metric, prediction, self.predict_type)
         return float(metric(prediction.truth, getattr(prediction, self.predict_type), **_weights(metric, prediction)))
 
 
@@ -156,7 +155,7 @@ def as_measures(measures: Any) -> list[Measure]:
     return listed
 
 
-def _gives_nan(measure: Measure, task: Task) -> bool:
+def gives_nan(measure: Measure, task: Task) -> bool:
     """Whether an arbitrary prediction scores NaN."""
     if task.task_type not in ("classif", "multilabel", "regr"):
         return False
@@ -176,7 +175,8 @@ def _weights(metric: Callable[..., Any], prediction: Prediction) -> dict[str, An
     return {"sample_weight": prediction.task.weights}
 
 
-def _apply_sklearn(metric: Callable[..., Any], prediction: Any, predict_type: PredictType, **options: Any) -> float:
+def apply_sklearn(metric: Callable[..., Any], prediction: Any, predict_type: PredictType, **options: Any) -> float:
+    """One of scikit-learn's metrics, with the task's weights, class order and positive class."""
     task = prediction.task
     if task.task_type == "classif":
         truth, predicted, coded = _as_codes(metric, prediction, predict_type)
@@ -218,171 +218,3 @@ def _as_codes(
         options["labels"] = coded([code_of(label) for label in bound["labels"]])
     truth = task.known_class_codes() if task.is_binary else task.class_codes()
     return coded(truth), coded(prediction.response_codes()), options
-
-
-class _Builtin(Measure):
-    """A measure that is one of scikit-learn's metrics, which is imported on first use."""
-
-    metric: ClassVar[str]
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "default_id" in vars(cls):
-            cls.task_types = (cls.default_id.partition(".")[0],)
-            mlr_measures.builtin(cls)
-
-    def is_undefined_on(self, task: Task) -> bool:
-        return _gives_nan(self, task)
-
-    def _score(self, prediction: Any) -> float:
-        import sklearn.metrics
-
-        metric = getattr(sklearn.metrics, self.metric)
-        return _apply_sklearn(metric, prediction, self.predict_type, **self._options(prediction.task))
-
-    def _options(self, task: Any) -> dict[str, Any]:
-        return dict(self.param_vals)
-
-
-class ClassificationError(_Builtin):
-    """The share of wrong responses."""
-
-    default_id, minimize = "classif.ce", True
-
-    def _score(self, prediction: Any) -> float:
-        # This runs after every epoch, where scikit-learn's checks and import would cost more than the validation.
-        task = prediction.task
-        truth = task.known_class_codes() if task.is_binary else task.class_codes()
-        return float(np.average(truth != prediction.response_codes(), weights=task.weights))
-
-
-class Accuracy(_Builtin):
-    """The share of right responses."""
-
-    default_id, metric, minimize = "classif.acc", "accuracy_score", False
-
-
-class BalancedAccuracy(_Builtin):
-    """The mean, over the true classes, of the share of right responses."""
-
-    default_id, metric, minimize = "classif.bacc", "recall_score", False
-
-    def _options(self, task: Any) -> dict[str, Any]:
-        codes = task.class_codes()[ALL if task.weights is None else task.weights > 0]
-        return {"average": "macro", "labels": np.unique(codes == task.positive_code if task.is_binary else codes)}
-
-
-class LogLoss(_Builtin):
-    """The mean negative logarithm of the true class's probability."""
-
-    default_id, minimize, predict_type = "classif.logloss", True, "prob"
-
-    def _score(self, prediction: Any) -> float:
-        # scikit-learn's cannot take class probabilities as the truth.
-        logarithms = np.log(prediction.values.clip(min=np.finfo(float).eps))
-        by_row = -prediction.task.weigh_by_class(logarithms)
-        return float(np.average(by_row, weights=prediction.task.weights))
-
-
-class Auc(_Builtin):
-    """The area under the ROC curve; with more than two classes, the mean of each true one against the rest."""
-
-    default_id, minimize, predict_type = "classif.auc", False, "prob"
-
-    def _score(self, prediction: Any) -> float:
-        from sklearn.metrics import roc_auc_score
-
-        # scikit-learn's own mean is NaN as soon as a fold lacks one class.
-        areas = [
-            roc_auc_score(is_true, prob, sample_weight=prediction.task.weights)
-            for is_true, prob in prediction.one_against_rest().values()
-        ]
-        return float(np.mean(areas))
-
-
-class Brier(_Builtin):
-    """The squared error of the positive class's probability, or the sum over more than two classes."""
-
-    default_id, minimize, predict_type = "classif.brier", True, "prob"
-
-    def _score(self, prediction: Any) -> float:
-        # scikit-learn's takes no class probabilities as the truth, and is too slow for every epoch of a small fit.
-        task, prob = prediction.task, prediction.values
-        by_row = 1 - 2 * task.weigh_by_class(prob) + np.einsum("ij,ij->i", prob, prob)
-        return float(np.average(by_row, weights=task.weights) / (1 + task.is_binary))
-
-
-class _PerClass(_Builtin):
-    minimize = False
-
-    def _options(self, task: Any) -> dict[str, Any]:
-        return {"average": "binary" if task.output_dim == 1 else "macro", "zero_division": 0.0, **self.param_vals}
-
-
-class F1(_PerClass):
-    """The F1 score of the positive class, or the mean over more than two classes."""
-
-    default_id, metric = "classif.f1", "f1_score"
-
-
-class FBeta(_PerClass):
-    """Like F1, with recall weighted `beta` times as much as precision."""
-
-    default_id, metric = "classif.fbeta", "fbeta_score"
-
-    class Params(params.Params):
-        beta: pydantic.PositiveFloat = 1.0
-
-
-class Precision(_PerClass):
-    """The share of positive responses that are right, or the mean over more than two classes."""
-
-    default_id, metric = "classif.precision", "precision_score"
-
-
-class Recall(_PerClass):
-    """The share of positive rows that are found, or the mean over more than two classes."""
-
-    default_id, metric = "classif.recall", "recall_score"
-
-
-class Hamming(_Builtin):
-    """The share of wrong labels."""
-
-    default_id, metric, minimize = "multilabel.hamming", "hamming_loss", True
-
-
-class MultilabelF1(_PerClass):
-    """The mean F1 score of the labels."""
-
-    default_id, metric = "multilabel.f1", "f1_score"
-
-
-class MultilabelAuc(_Builtin):
-    """The mean area under the labels' ROC curves."""
-
-    default_id, metric, minimize, predict_type = "multilabel.auc", "roc_auc_score", False, "prob"
-
-
-class Mse(_Builtin):
-    """The mean squared error."""
-
-    default_id, metric, minimize = "regr.mse", "mean_squared_error", True
-
-
-class Rmse(_Builtin):
-    """The root of the mean squared error; with several targets, the mean of their roots."""
-
-    default_id, metric, minimize = "regr.rmse", "root_mean_squared_error", True
-
-
-class Mae(_Builtin):
-    """The mean absolute error."""
-
-    default_id, metric, minimize = "regr.mae", "mean_absolute_error", True
-
-
-class RSquared(_Builtin):
-    """The share of the target's variance that is explained."""
-
-    default_id, metric, minimize = "regr.rsq", "r2_score", False

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torchpipes.data.task_types import TaskClassif
     from torchpipes.figures import Figure
 
+ClassifPlot = Literal["confusion", "roc", "prc", "calibration", "threshold"]
+
 
 class Prediction:
     """One predicted value for each row of a task. It carries the index of the task's frame.
@@ -103,7 +105,7 @@ class Prediction:
             """For two classes or several labels: the prediction that is positive from this probability on."""
 
         def plot(self, *args: Any, **kwargs: Any) -> Figure:
-            """For classification, `"confusion"` or `"roc"`. For regression, predicted against true values."""
+            """For classification, `"confusion"`, `"roc"` and others. For regression, predicted against true values."""
 
     def __len__(self) -> int:
         return self.task.nrow
@@ -234,14 +236,22 @@ class PredictionClassif(ProbabilisticPrediction):
         counts = np.bincount(cells, self.task.weights, size * size).reshape(size, size)
         return pd.DataFrame(counts, pd.Index(labels, name="truth"), pd.Index(labels, name="response"))
 
-    def plot(self, type: Literal["confusion", "roc"] = "confusion") -> Figure:
-        """The confusion matrix, or the ROC curves."""
-        from torchpipes.data.plots import plot_confusion, plot_roc
+    def plot(self, type: ClassifPlot = "confusion", measure: Any = None) -> Figure:
+        """The confusion matrix, the ROC, precision-recall or calibration curves, or a `measure` by threshold."""
+        from torchpipes.data import plots
 
-        plots = {"confusion": plot_confusion, "roc": plot_roc}
-        if type not in plots:
-            raise ParamError(f"There is no plot {type!r}. {suggestion(type, plots)}")
-        return plots[type](self)
+        by_type: dict[str, Callable[[PredictionClassif], Figure]] = {
+            "confusion": plots.plot_confusion,
+            "roc": plots.plot_roc,
+            "prc": plots.plot_precision_recall,
+            "calibration": plots.plot_calibration,
+            "threshold": lambda one: plots.plot_by_threshold(one, as_measure(measure or self.task.default_measure)),
+        }
+        if type not in by_type:
+            raise ParamError(f"There is no plot {type!r}. {suggestion(type, by_type)}")
+        if measure is not None and type != "threshold":
+            raise ParamError(f'Only the plot "threshold" takes a measure, and {type!r} does not.')
+        return by_type[type](self)
 
     def _labels(self) -> list[Any]:
         return self.task.class_names

@@ -222,6 +222,9 @@ def _detached(value: Any) -> Any:
     torch = sys.modules.get("torch")  # if it is not loaded, no value is one of its
     if torch and isinstance(value, torch.Tensor) and not value.is_leaf:
         return value.detach().clone()
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(value, pandas.DataFrame):
+        return value.copy()
     if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor | torch.nn.Module)):
         return copy.deepcopy(value)
     return value

@@ -132,6 +132,8 @@ def _rule(message: str) -> str:
 
 def short_repr(value: Any) -> str:
     """A value as it appears in messages and printed ops."""
+    if type(value).__name__ == "DataFrame":  # it would print on several lines
+        value = value.to_numpy().tolist()
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     printer = reprlib.Repr()
