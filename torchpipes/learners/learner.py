@@ -120,7 +120,6 @@ class Learner(params.Configurable):
         self.param_set.set_values(values, **named)
         return self
 
-    @torch_defaults()
     def train(self, task: Task, row_ids: RowIds | None = None) -> Self:
         """Train afresh on all rows or the given ones, and return the learner.
 

@@ -76,10 +76,8 @@ def _needs(one: Any) -> Iterator[Library]:
             yield "numpy"
         if names & (_TORCH_NAMES - {"manual_seed"} if "Generator" in names else _TORCH_NAMES):
             yield "torch"
-        if not is_known and not names_in(one.__code__).imports <= {
-            *sys.modules,
-            *_KNOWN,
-        }:  # it imports more later
+        # A module that is imported only when the function runs cannot be read yet.
+        if not is_known and not names_in(one.__code__).imports <= {*sys.modules, *_KNOWN}:
             yield from LIBRARIES
     elif isinstance(one, type):
         if issubclass(one, torch.autograd.Function):

@@ -23,6 +23,7 @@ import torch
 from torchpipes.origins import is_installed, package_of
 from torchpipes.params import Configurable, ParamVals
 from torchpipes.runtime.bytecode import closure_of, instructions_of, values_read_by
+from torchpipes.runtime.internals import MODULE_ATTRIBUTES
 
 Description = dict[str, str]  # by path, such as "loss.quantile"
 
@@ -39,7 +40,6 @@ _CODE = f" (code for {sys.implementation.cache_tag})"  # another Python compiles
 _MAX_ENTRIES = 100  # of a dict of plain data that has a fact for each
 _DATA = (dict, list, tuple, set, frozenset, torch.Tensor, np.ndarray)
 _RECORDS = (Namespace, SimpleNamespace, pydantic.BaseModel, torch.distributions.Distribution)
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _CONFIGURABLE_INTERNALS = frozenset([*vars(Configurable()), "state"])
 
 
@@ -197,7 +197,7 @@ def _module(module: torch.nn.Module) -> Node:
     }
     layers = {name: one for name, one in module.named_modules(remove_duplicate=False) if name and "." not in name}
     contents = {**layers, **dict(module.named_buffers(recurse=False)), **weights}
-    return _instance(module, {**_attributes(module, _MODULE_INTERNALS), **contents}, listed=contents)
+    return _instance(module, {**_attributes(module, MODULE_ATTRIBUTES), **contents}, listed=contents)
 
 
 def _object(value: Any) -> Node:

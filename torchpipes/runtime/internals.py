@@ -13,6 +13,7 @@ Tensors = Sequence[torch.Tensor]
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))  # torch's bookkeeping, which every module has
 ONNX_REGISTRY_LOGGER = "torch.onnx._internal.exporter._registration"
 
 

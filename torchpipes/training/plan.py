@@ -101,10 +101,18 @@ def plan_fit(job: Job, network: torch.nn.Module, device: torch.device) -> Plan:
     widest = max(meter.largest // n_rows, *(one[0].numel() for one in batch.x))
     may_grow = train.reader is not None and train.reader.has_open_sizes  # beyond those of the trial
     work = max(meter.work // n_rows, sum(weight.numel() for weight in parameters.values())) * batch_size
+    default_for_predict = batch_size if may_grow else predict_batch_size(widest, batch_size)
     return Plan(
-        *(job, device, decoder, train, valid, loss_fn, gradient, job.loss.sums_rows, parameters),
-        batch_size_predict=settings.batch_size_predict
-        or (batch_size if may_grow else predict_batch_size(widest, batch_size)),
+        job=job,
+        device=device,
+        decoder=decoder,
+        train=train,
+        valid=valid,
+        loss_fn=loss_fn,
+        gradient=gradient,
+        sums_rows=job.loss.sums_rows,
+        parameters=parameters,
+        batch_size_predict=settings.batch_size_predict or default_for_predict,
         outputs_per_row=main_output(output).shape[1:].numel(),
         work_per_step=work,
         n_threads=settings.num_threads or threads_for(work),

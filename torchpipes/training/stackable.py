@@ -8,6 +8,7 @@ from torchpipes.origins import is_from_torch
 from torchpipes.runtime.borrowing import needed_by
 from torchpipes.runtime.defaults import torch_defaults
 from torchpipes.runtime.devices import auto_device
+from torchpipes.runtime.internals import MODULE_ATTRIBUTES
 from torchpipes.runtime.randomness import CPU, seeded
 from torchpipes.tape import rule_for
 from torchpipes.training.context import new_fit
@@ -16,7 +17,6 @@ from torchpipes.training.settings import batch_size_for
 from torchpipes.training.steps.choice import against_stacking
 
 _SHARED_SETTINGS = ("device", "step", "compile", "precision", "accumulate", "sampler", "batch_sampler")
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _MAX_FITS = 32
 _MAX_WORK = 8_000_000  # multiplications in a fit's forward pass; with more, one model fills a core
 _MAX_BYTES = 2**29  # of all fits' rows, which a stack copies once
@@ -52,7 +52,7 @@ def _settings_of(layer: torch.nn.Module) -> Hashable:
     """A rule reads the first fit's settings for a whole stack, except for a dropout's rate."""
     if is_from_torch(layer) or not rule_for(layer):
         return "" if type(layer) is torch.nn.Dropout else layer.extra_repr()
-    own = {name: value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE}
+    own = {name: value for name, value in vars(layer).items() if name not in MODULE_ATTRIBUTES}
     has_hidden_values = any(isinstance(value, torch.Tensor) for value in own.values())  # as all on the meta device
     return object() if has_hidden_values else repr(own)
 

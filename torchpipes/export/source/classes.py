@@ -19,8 +19,8 @@ from torchpipes.export.source.script import Script
 from torchpipes.origins import is_from_torch
 from torchpipes.runtime.constructors import constructor_arguments
 from torchpipes.runtime.defaults import torch_defaults
+from torchpipes.runtime.internals import MODULE_ATTRIBUTES, children_of, n_forward_hooks
 
-_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _NEEDLESS_METHODS = ("__init__", "__annotate_func__", "extra_repr", "reset_parameters")
 
 
@@ -49,7 +49,7 @@ def to_source(network: torch.nn.Module) -> str:
         if any(map(torch.nn.parameter.is_lazy, (*network.parameters(), *network.buffers()))):
             raise Unwritable("it has lazy weights, so run the network once first")
         for path, module in network.named_modules():
-            if module._forward_hooks or module._forward_pre_hooks:
+            if n_forward_hooks(module):
                 raise Unwritable(f"{path or 'it'} has a forward hook, which would be lost")
             if module._backward_hooks or module._backward_pre_hooks:
                 raise Unwritable(f"{path or 'it'} has a backward hook, which would be lost")
@@ -103,7 +103,7 @@ class _Writer:
         if re.search(r"\bsuper\([^)]", text) or ("super()" in text and len(own) > 1):
             raise Unwritable("it calls a method of another class of yours")
         attributes = {name: value for name, value in constants.items() if not name.startswith("__")} | vars(module)
-        return _Class(base, text, attributes, module._modules)
+        return _Class(base, text, attributes, children_of(module))
 
     def _recorded(self, module: torch.nn.Module) -> _Class:
         """The class with the operations that the module performs, in train and in eval mode."""
@@ -130,7 +130,7 @@ class _Writer:
         """The statements of `__init__`."""
         for name, value in kind.attributes.items():
             may_be_read = kind.base is not torch.nn.Module or re.search(rf"\b{re.escape(name)}\b|getattr", kind.methods)
-            if may_be_read and name not in _MODULE_ATTRIBUTES:
+            if may_be_read and name not in MODULE_ATTRIBUTES:
                 yield _assignment(name, self.script.literal(value))
         saved = module.state_dict(keep_vars=True)
         if any(name in saved for name in (*module._parameters, *module._buffers)):
@@ -147,10 +147,10 @@ class _Writer:
         """An expression that makes a module like this."""
         kind = type(module)
         if is_numbered(module):
-            items = _listed(map(self.script.literal, module._modules.values()))
+            items = _listed(map(self.script.literal, children_of(module).values()))
             return f"torch.nn.ModuleList([{items}])" if kind is torch.nn.ModuleList else f"torch.nn.Sequential({items})"
         if kind is torch.nn.ModuleDict or (kind is torch.nn.Module and not module._parameters and not module._buffers):
-            children = module._modules if kind is torch.nn.ModuleDict else _without_inlined(module)
+            children = children_of(module) if kind is torch.nn.ModuleDict else _without_inlined(module)
             if not any(hasattr(torch.nn.ModuleDict, name) for name in children):
                 items = _listed(f"{name!r}: {self.script.literal(child)}" for name, child in children.items())
                 return f"torch.nn.ModuleDict({{{items}}})"
@@ -162,7 +162,7 @@ class _Writer:
 
 
 def _without_inlined(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
-    return {name: child for name, child in module._modules.items() if child is None or not is_inlined(child)}
+    return {name: child for name, child in children_of(module).items() if child is None or not is_inlined(child)}
 
 
 def _by_mode(in_training: str, in_eval: str) -> str:

@@ -11,6 +11,7 @@ import torch
 from torchpipes.graph.recipe import output_of
 from torchpipes.origins import is_from_torch, is_ours
 from torchpipes.runtime.borrowing import needed_by
+from torchpipes.runtime.internals import children_of
 from torchpipes.runtime.randomness import generators, seeded
 
 
@@ -153,7 +154,7 @@ class _Tidier(ast.NodeTransformer):
 def is_numbered(module: torch.nn.Module) -> bool:
     """Whether a module is a plain list of modules."""
     is_list = type(module) in (torch.nn.ModuleList, torch.nn.Sequential)
-    return is_list and list(module._modules) == [str(number) for number in range(len(module._modules))]
+    return is_list and all(name == str(number) for number, name in enumerate(children_of(module)))
 
 
 def _plain(index: ast.expr) -> ast.expr:
