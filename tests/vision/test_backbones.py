@@ -162,3 +162,10 @@ def test_the_examples_of_the_vision_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text("\n".join(examples_in(page)), encoding="utf-8")
     assert runpy.run_path("page.py")["learner"].is_trained
+
+
+@pytest.mark.parametrize("kind", ["classif", "regr"])
+def test_an_image_learner_passes_check_learner(kind):
+    images = tp.as_lazy_tensor(torch.rand(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)))
+    task = getattr(tp, f"as_task_{kind}")({"x": images, "y": [0, 1] * 4}, "y")
+    tp.check_learner(tp.lrn(f"{kind}.backbone", model="resnet18", pretrained=False, size=32, epochs=1), task)

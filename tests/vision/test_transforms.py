@@ -63,3 +63,9 @@ def test_files_of_different_sizes_train_with_augmentation_and_workers(tmp_path):
     steps = po("augment_random_resized_crop", size=6), po("trafo_resize", size=(6, 6), stages="predict")
     learner = learner_of(*steps, epochs=8, validate=0.25, num_workers=1, opt__lr=0.01).train(task_of(paths))
     assert learner.predict(task_of(paths)).score("classif.acc") == 1
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.key)
+def test_every_transform_passes_check_pipeop(case):
+    images = torch.rand(4, 3, 8, 12, generator=torch.Generator().manual_seed(0))
+    tp.check_pipeop(tp.po(case.key, **case.values), task=task_of(images))
